@@ -1,0 +1,136 @@
+"""A callback that shows what the switch does."""
+
+import dataclasses
+import math
+import os
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+
+from keras_ssm import checks, wrappers
+from keras_ssm.engine import Composed
+from keras_ssm.probe import Counts, Probe
+
+# Outside these shares the switch counts as stuck.
+STUCK_ON, STUCK_OFF = 1e-5, 0.99
+# The share that the suggested threshold would have dropped.
+SUGGESTED_SHARE = 0.01
+
+
+class StuckSwitchWarning(UserWarning):
+    """The switch kept or dropped nearly all momentum for a whole epoch."""
+
+
+@dataclasses.dataclass(frozen=True)
+class SwitchReport:
+    """What the switch did in one epoch.
+
+    Attributes:
+        epoch: The epoch, from 0.
+        dropped: Of the coordinates that had momentum, the share that lost it.
+        layers: That share for each layer, by path.
+        radius: The radius at each requested quantile. NaN for a switch that has no radius.
+        advice: What to do about a stuck switch, or None if it acts.
+    """
+
+    epoch: int
+    dropped: float
+    layers: dict[str, float]
+    radius: dict[float, float]
+    advice: str | None
+
+
+class SwitchMonitor(keras.callbacks.Callback):
+    """Adds `momentum_dropped`, the share of coordinates that lost their momentum, to the logs.
+
+    List it before `CSVLogger` and `TensorBoard`, which write the logs as they receive them. It
+    warns once in a `fit` if the switch is stuck. The step does the counting only during that `fit`.
+
+    Example:
+        ```python
+        monitor = keras_ssm.SwitchMonitor()
+        model.fit(x, y, epochs=5, callbacks=[monitor])
+        monitor.plot("switch.png")
+        ```
+
+    Args:
+        quantiles: The quantiles of the radius to report.
+
+    Attributes:
+        reports: A `SwitchReport` for each epoch so far.
+    """
+
+    def __init__(self, quantiles: Sequence[float] = (0.01, 0.1, 0.5, 0.9)) -> None:
+        super().__init__()
+        self.quantiles = sorted(checks.UNIT.check("quantiles", q) for q in quantiles)
+        self.reports: list[SwitchReport] = []
+        self._probes: list[tuple[Composed, Probe]] = []
+        self._warned = False
+
+    def on_train_begin(self, logs: Any = None) -> None:
+        model = self.model
+        if model.built and not model.optimizer.built:
+            # A `MultiOptimizer` may learn its inner optimizers only here.
+            model.optimizer.build(model.trainable_variables)
+        inner = wrappers.unwrap(model.optimizer)
+        switched = [x for x in inner if isinstance(x, Composed) and x.switch]
+        if not switched:
+            raise ValueError(
+                "SwitchMonitor needs an optimizer with a switch, such as `keras_ssm.SSM`. "
+                f"Received: {[type(x).__name__ for x in inner]}"
+            )
+        self._probes = [(optimizer, optimizer.watch()) for optimizer in switched]
+        self._warned = False
+        model.make_train_function(force=True)
+
+    def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
+        layers: dict[str, Counts] = {}
+        for _, probe in self._probes:
+            for layer, counts in probe.take():
+                layers[layer] = layers.get(layer, Counts()) + counts
+        total = sum(layers.values(), Counts())
+        report = SwitchReport(
+            epoch,
+            total.share,
+            {layer: counts.share for layer, counts in layers.items()},
+            {q: total.quantile(q) for q in self.quantiles},
+            _advice(total),
+        )
+        self.reports.append(report)
+        if logs is not None:
+            logs["momentum_dropped"] = report.dropped
+        if report.advice and not self._warned:
+            self._warned = True
+            warnings.warn(f"Epoch {epoch + 1}: {report.advice}", StuckSwitchWarning, stacklevel=1)
+
+    def on_train_end(self, logs: Any = None) -> None:
+        for optimizer, _ in self._probes:
+            optimizer.unwatch()
+        self._probes = []
+        self.model.make_train_function(force=True)
+
+    def plot(self, path: str | os.PathLike[str] | None = None) -> Any:
+        """Return a Matplotlib figure of the reports, and save it if `path` is given."""
+        from keras_ssm.switch_plot import draw  # Matplotlib is slow to import.
+
+        if not self.reports:
+            raise ValueError("There is nothing to plot before an epoch has ended.")
+        figure = draw(self.reports)
+        if path is not None:
+            figure.savefig(path, dpi=120)
+        return figure
+
+
+def _advice(counts: Counts) -> str | None:
+    if not counts.moving or STUCK_ON <= counts.share <= STUCK_OFF:
+        return None
+    if counts.share < STUCK_ON:
+        state = "stuck on: it keeps nearly all momentum, so SSM is just Momentum"
+    else:
+        state = "stuck off: it drops nearly all momentum, so SSM is just SGD"
+    advice = f"The switch is {state}."
+    if math.isnan(threshold := counts.quantile(SUGGESTED_SHARE)):
+        return advice
+    return f"{advice} threshold={threshold:.3g} would have dropped about {SUGGESTED_SHARE:.0%}."

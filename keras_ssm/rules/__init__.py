@@ -1,0 +1,26 @@
+"""The parts of `weight -= m / sqrt(v + epsilon)`: first moments, second moments and switches."""
+
+from keras_ssm.rules.base import FirstMoment, Rule, SecondMoment, State, Step, Switch
+from keras_ssm.rules.first import Gradient, LookAheadMean, LookAheadVelocity, Mean, Velocity
+from keras_ssm.rules.second import DebiasedMeanSquare, DeltaRatio, MeanSquare, One, SumOfSquares
+from keras_ssm.rules.switches import Radius
+
+__all__ = [
+    "DebiasedMeanSquare",
+    "DeltaRatio",
+    "FirstMoment",
+    "Gradient",
+    "LookAheadMean",
+    "LookAheadVelocity",
+    "Mean",
+    "MeanSquare",
+    "One",
+    "Radius",
+    "Rule",
+    "SecondMoment",
+    "State",
+    "Step",
+    "SumOfSquares",
+    "Switch",
+    "Velocity",
+]

@@ -1,0 +1,141 @@
+"""What a rule is: a frozen value that maps state and a gradient to a result and new state."""
+
+import abc
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Hashable, Mapping
+from typing import Any, ClassVar, Self
+
+import keras
+
+from keras_ssm.backends import Tensor, backend
+from keras_ssm.checks import Range
+
+Schedule = keras.optimizers.schedules.LearningRateSchedule
+State = Mapping[str, Tensor]
+register = keras.saving.register_keras_serializable(package="keras_ssm")
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The scalars of one update, in the dtype of the gradient.
+
+    Attributes:
+        rate: The learning rate η.
+        count: The number t of this update, from 1.
+    """
+
+    rate: Tensor
+    count: Tensor
+    _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
+
+    def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
+        """Return `compute()`, evaluated once for all the weights that share this step."""
+        if key not in self._scalars:
+            self._scalars[key] = compute()
+        return self._scalars[key]
+
+    def debias(self, beta: float, ahead: int = 0) -> Tensor:
+        """Return `1 / (1 − beta^(t + ahead))`, without the cancellation of that form."""
+        log = math.log(beta) if beta else -math.inf
+        return self.once(
+            ("debias", beta, ahead), lambda: -1 / backend.expm1((self.count + ahead) * log)
+        )
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    """The base of all rules. Subclasses are frozen dataclasses whose fields are their settings.
+
+    Attributes:
+        ranges: The allowed values of each numeric field, checked at construction.
+        live: Fields that may be Keras schedules, or be set on the optimizer during training.
+            Inside `__call__` they are scalar tensors.
+        elementwise: Declares that no coordinate depends on another, so that the engine may work
+            on a tensor piece by piece. Not inherited.
+        sparse: Declares that a zero gradient leaves the state and the weight as they are, so that
+            the engine may skip untouched rows. Needs `elementwise`. Not inherited.
+    """
+
+    ranges: ClassVar[Mapping[str, Range]] = {}
+    live: ClassVar[tuple[str, ...]] = ()
+    elementwise: ClassVar[bool] = False
+    sparse: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        # A subclass may change the maths, and an inherited promise would then corrupt weights.
+        for promise in ("elementwise", "sparse"):
+            setattr(cls, promise, vars(cls).get(promise, False))
+
+    def __post_init__(self) -> None:
+        for name, allowed in self.ranges.items():
+            value, live = getattr(self, name), name in self.live
+            if not (live and isinstance(value, Schedule)):
+                number = allowed.check(name, value, " or a Keras schedule" if live else "")
+                object.__setattr__(self, name, number)
+
+    def slots(self) -> dict[str, float]:
+        """Return the name and initial value of each array that this rule keeps per weight."""
+        return {}
+
+    def settings(self) -> dict[str, Any]:
+        """Return the fields by name."""
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def bind(self, values: Mapping[str, Any]) -> Self:
+        """Return a copy whose live fields hold `values`, unchecked."""
+        bound = copy.copy(self)
+        for name in self.live:
+            object.__setattr__(bound, name, values[name])
+        return bound
+
+    def get_config(self) -> dict[str, Any]:
+        """Return the settings in the form that Keras saves."""
+        return keras.saving.serialize_keras_object(self.settings())
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> Self:
+        """Rebuild a rule from `get_config`."""
+        return cls(**keras.saving.deserialize_keras_object(config))
+
+
+class FirstMoment(Rule, abc.ABC):
+    """The numerator m, with the learning rate in it.
+
+    Attributes:
+        memory: The slot that a switch clears, or None if there is no momentum.
+    """
+
+    memory: ClassVar[str | None] = None
+
+    @abc.abstractmethod
+    def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
+        """Return m and the new value of each slot."""
+
+    def velocity(self, memory: Tensor, step: Step) -> Tensor:
+        """Return the memory times the learning rate, unless it already holds that factor."""
+        return memory
+
+
+class SecondMoment(Rule, abc.ABC):
+    """The v under the root. A field named `epsilon` is added to it."""
+
+    @abc.abstractmethod
+    def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
+        """Return v and the new value of each slot."""
+
+    def divide(self, m: Tensor, v: Tensor) -> Tensor:
+        """Return the amount to subtract from the weight."""
+        epsilon = getattr(self, "epsilon", None)
+        return m / backend.sqrt(v if epsilon is None else v + epsilon)
+
+
+class Switch(Rule, abc.ABC):
+    """Decides for each coordinate whether the first moment keeps its memory."""
+
+    @abc.abstractmethod
+    def __call__(
+        self, state: State, gradient: Tensor, velocity: Tensor, step: Step
+    ) -> tuple[Tensor, State]:
+        """Return a boolean tensor, true where momentum stays, and the new value of each slot."""

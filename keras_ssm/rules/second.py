@@ -1,0 +1,108 @@
+"""Second moments: the v of `weight -= m / sqrt(v + epsilon)`."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from keras_ssm import checks
+from keras_ssm.backends import Tensor, backend
+from keras_ssm.rules.base import SecondMoment, State, Step, register
+from keras_ssm.rules.first import moving_mean
+
+
+@register
+@dataclass(frozen=True)
+class One(SecondMoment):
+    """`v = 1` and `ε = 0`: the step is m itself."""
+
+    elementwise = sparse = True
+
+    def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
+        return 1.0, {}
+
+    def divide(self, m: Tensor, v: Tensor) -> Tensor:
+        return m
+
+
+@register
+@dataclass(frozen=True)
+class SumOfSquares(SecondMoment):
+    """Adagrad's form: `v ← v + g²`, from `initial_accumulator_value`."""
+
+    initial_accumulator_value: float = 0.0
+    epsilon: float = 1e-8
+
+    ranges: ClassVar = {"initial_accumulator_value": checks.NON_NEGATIVE, "epsilon": checks.EPSILON}
+    elementwise = sparse = True
+
+    def slots(self) -> dict[str, float]:
+        return {"sum_of_squares": self.initial_accumulator_value}
+
+    def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
+        total = state["sum_of_squares"] + gradient * gradient
+        return total, {"sum_of_squares": total}
+
+
+@register
+@dataclass(frozen=True)
+class MeanSquare(SecondMoment):
+    """RMSprop's form: `v ← ρv + (1−ρ)g²`."""
+
+    rho: float = 0.9
+    epsilon: float = 1e-8
+
+    ranges: ClassVar = {"rho": checks.FRACTION, "epsilon": checks.EPSILON}
+    elementwise = True
+
+    def slots(self) -> dict[str, float]:
+        return {"mean_square": 0.0}
+
+    def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
+        mean = moving_mean(state["mean_square"], gradient * gradient, self.rho)
+        return mean, {"mean_square": mean}
+
+
+@register
+@dataclass(frozen=True)
+class DeltaRatio(SecondMoment):
+    """Adadelta's form: `v = (E[g²]ₜ + ε) / (E[Δ²]ₜ₋₁ + ε)` with `Δ = g/√v`, and no outer ε."""
+
+    rho: float = 0.95
+    epsilon: float = 1e-6
+
+    ranges: ClassVar = MeanSquare.ranges
+    elementwise = True
+
+    def slots(self) -> dict[str, float]:
+        return {"mean_square": 0.0, "mean_square_delta": 0.0}
+
+    def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
+        square, deltas = gradient * gradient, state["mean_square_delta"]
+        mean = moving_mean(state["mean_square"], square, self.rho)
+        v = (mean + self.epsilon) / (deltas + self.epsilon)
+        deltas = moving_mean(deltas, square / v, self.rho)
+        return v, {"mean_square": mean, "mean_square_delta": deltas}
+
+    def divide(self, m: Tensor, v: Tensor) -> Tensor:
+        return m / backend.sqrt(v)
+
+
+@register
+@dataclass(frozen=True)
+class DebiasedMeanSquare(SecondMoment):
+    """Adam's form: `b ← β₂b + (1−β₂)g²` and `v = b/(1−β₂ᵗ)`, with ε outside the root."""
+
+    beta_2: float = 0.999
+    epsilon: float = 1e-8
+
+    ranges: ClassVar = {"beta_2": checks.FRACTION, "epsilon": checks.EPSILON}
+    elementwise = True
+
+    def slots(self) -> dict[str, float]:
+        return {"biased_mean_square": 0.0}
+
+    def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
+        mean = moving_mean(state["biased_mean_square"], gradient * gradient, self.beta_2)
+        return step.debias(self.beta_2) * mean, {"biased_mean_square": mean}
+
+    def divide(self, m: Tensor, v: Tensor) -> Tensor:
+        return m / (backend.sqrt(v) + self.epsilon)
