@@ -1,0 +1,169 @@
+"""`SwitchMonitor` reports what the reference's switch did."""
+
+import csv
+import dataclasses
+import math
+import re
+
+import keras
+import numpy as np
+import pytest
+from support import (
+    BACKEND,
+    RATE,
+    SWITCHED,
+    assert_close,
+    assert_same,
+    every_switch,
+    fit,
+    fit_by_hand,
+    make,
+    network,
+    on,
+    regression,
+    snapshot,
+)
+
+import keras_ssm
+from keras_ssm import StuckSwitchWarning, SwitchMonitor, rules
+
+NAME = "SSM-history"
+
+
+def radii(references, epoch, steps=4):
+    return np.concatenate([x for one in references for x in one.radii[steps * epoch :][:steps]])
+
+
+def share(name, references, epoch, steps=4):
+    return np.mean(radii(references, epoch, steps) <= SWITCHED[name]["threshold"])
+
+
+def assert_shares(model, name=NAME, batch_size=4, steps=4):
+    history = fit(model, batch_size=batch_size, callbacks=[SwitchMonitor()]).history
+    references = fit_by_hand(name, 2 * steps, 16 // steps)
+    wanted = [share(name, references, epoch, steps) for epoch in (0, 1)]
+    assert all(0 < x < 1 for x in wanted)
+    assert history["momentum_dropped"] == pytest.approx(wanted)
+
+
+@every_switch
+def test_report_matches_the_reference(name):
+    monitor = SwitchMonitor(quantiles=[0.25, 0.75])
+    history = fit(network(make(name)), callbacks=[monitor]).history
+    references = fit_by_hand(name)
+    assert [report.epoch for report in monitor.reports] == [0, 1]
+    for epoch, report in enumerate(monitor.reports):
+        assert report.dropped == history["momentum_dropped"][epoch]
+        assert report.dropped == pytest.approx(share(name, references, epoch))
+        assert report.layers == {
+            "net/hidden": pytest.approx(share(name, references[:2], epoch)),
+            "net/out": pytest.approx(share(name, references[2:], epoch)),
+        }
+        for q, found in report.radius.items():
+            low, high = np.quantile(radii(references, epoch), [q - 0.02, q + 0.02])
+            assert low / 1.05 < found < high * 1.05
+        assert report.advice is None
+
+
+def test_share_reaches_csv_logger_and_tensorboard(tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    loggers = [
+        keras.callbacks.CSVLogger(tmp_path / "log.csv"),
+        keras.callbacks.TensorBoard(tmp_path),
+    ]
+    history = fit(network(make(NAME)), callbacks=[SwitchMonitor(), *loggers]).history
+    with open(tmp_path / "log.csv") as file:
+        logged = [float(row["momentum_dropped"]) for row in csv.DictReader(file)]
+    assert logged == history["momentum_dropped"]
+    events = EventAccumulator(str(tmp_path / "train")).Reload()
+    assert len(events.Tensors("epoch_momentum_dropped")) == 2
+
+
+def test_under_loss_scaling():
+    assert_shares(network(keras.optimizers.LossScaleOptimizer(make(NAME), 1024.0)))
+
+
+def test_under_multi_optimizer():
+    first, second = make(NAME), make(NAME)
+    choose = lambda variable: first if "hidden" in variable.path else second  # noqa: E731
+    assert_shares(network(keras.optimizers.MultiOptimizer(choose)))
+
+
+def test_micro_batches_are_not_counted():
+    assert_shares(network(make(NAME, gradient_accumulation_steps=2)), batch_size=2)
+
+
+@on("tensorflow", "jax")
+def test_under_xla_with_steps_per_execution():
+    assert_shares(network(make(NAME), jit_compile=True, steps_per_execution=2))
+
+
+@on("tensorflow", "jax")
+def test_across_devices(request):
+    if BACKEND == "tensorflow":
+        with request.getfixturevalue("mirrored").scope():
+            model = network(keras.optimizers.LossScaleOptimizer(make(NAME), 1024.0))
+        assert_shares(model)
+        return
+    layout = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["batch", "model"]))
+    layout[".*hidden.*kernel"] = (None, "model")
+    for distribution in (
+        keras.distribution.DataParallel(),
+        keras.distribution.ModelParallel(layout_map=layout),
+    ):
+        keras.distribution.set_distribution(distribution)
+        assert_shares(network(make(NAME)))
+
+
+def test_model_that_is_built_by_its_first_batch():
+    model = keras.Sequential([keras.layers.Dense(2)])
+    model.compile(make(NAME, threshold=math.inf), "mse")
+    with pytest.warns(StuckSwitchWarning):
+        assert fit(model, callbacks=[SwitchMonitor()]).history["momentum_dropped"] == [1.0, 1.0]
+
+
+@pytest.mark.parametrize(("threshold", "words"), [(0, "on.*Momentum"), (math.inf, "off.*SGD")])
+def test_stuck_switch_is_reported_once_with_a_threshold_that_acts(threshold, words):
+    def watch(threshold):
+        monitor = SwitchMonitor()
+        fit(network(make(NAME, threshold=threshold)), batch_size=1, callbacks=[monitor])
+        return monitor.reports[0]
+
+    with pytest.warns(StuckSwitchWarning, match=f"stuck {words}") as caught:
+        report = watch(threshold)
+    assert sum(x.category is StuckSwitchWarning for x in caught) == 1
+    assert report.dropped == (1.0 if threshold else 0.0)
+    suggested = float(re.search(r"threshold=(\S+)", report.advice)[1])
+    assert 0.001 < watch(suggested).dropped < 0.1
+
+
+def test_monitor_changes_neither_training_nor_saved_state_and_leaves_no_trace(monkeypatch):
+    plain, watched = network(make(NAME)), network(make(NAME))
+    fit(plain, 3)
+    fit(watched, 1)  # A step that was compiled without the monitor must not be reused.
+    assert fit(watched, 1, callbacks=[SwitchMonitor()]).history["momentum_dropped"][0] > 0
+    monkeypatch.delattr("keras_ssm.probe.Probe.record")
+    fit(watched, 1)
+    assert_close(watched.get_weights(), plain.get_weights())
+    assert_same(*([x.shape for x in snapshot(m.optimizer.variables)] for m in (watched, plain)))
+
+
+def test_own_switch_has_a_share_but_no_radius(tmp_path):
+    @dataclasses.dataclass(frozen=True)
+    class Downhill(rules.Switch):
+        def __call__(self, state, gradient, velocity, step):
+            return gradient * velocity >= 0, {}
+
+    monitor = SwitchMonitor()
+    fit(network(keras_ssm.Composed(RATE, rules.Velocity(), switch=Downhill())), callbacks=[monitor])
+    assert 0 < monitor.reports[-1].dropped < 1
+    assert all(map(math.isnan, monitor.reports[-1].radius.values()))
+    figure = monitor.plot(tmp_path / "switch.png")
+    assert list(figure.axes[0].lines[0].get_ydata()) == [x.dropped for x in monitor.reports]
+    assert (tmp_path / "switch.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_optimizer_without_a_switch_is_refused():
+    with pytest.raises(ValueError, match=r"with a switch.*Adam"):
+        network(make("Adam")).fit(*regression(), verbose=0, callbacks=[SwitchMonitor()])

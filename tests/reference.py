@@ -1,0 +1,72 @@
+"""The optimizers in float64 NumPy, written from the textbook forms and sharing no product code."""
+
+import numpy as np
+
+
+def radius(curvature, gradient, previous, velocity, rate):
+    with np.errstate(all="ignore"):
+        bend = {
+            "history": lambda: np.abs(gradient - np.divide(velocity, rate)),
+            "gradient": lambda: np.abs(gradient - previous),
+            "secant": lambda: np.abs(gradient - previous) / np.abs(velocity),
+        }[curvature]()
+        return (1 + gradient**2) ** 1.5 / bend
+
+
+class Reference:
+    """One weight under the optimizer called `kind`, with Keras-style `settings`."""
+
+    def __init__(self, kind, settings, weight):
+        self.kind, self.settings = kind, dict(settings)
+        self.weight = np.array(weight, "float64")
+        self.a = self.b = self.previous = np.zeros_like(self.weight)
+        self.t = 0
+        self.radii = []  # Of the coordinates that had momentum, for each step.
+
+    def step(self, gradient, rate):
+        self.t += 1
+        gradient = np.array(gradient, "float64")
+        self.weight = self.weight - getattr(self, self.kind.lower())(gradient, rate, self.settings)
+        return self.weight
+
+    def sgd(self, g, rate, s):
+        return rate * g
+
+    def momentum(self, g, rate, s):
+        self.a = s["momentum"] * self.a + rate * g
+        return self.a
+
+    def nag(self, g, rate, s):
+        return s["momentum"] * self.momentum(g, rate, s) + rate * g
+
+    def ssm(self, g, rate, s):
+        found = radius(s["curvature"], g, self.previous, self.a, rate)
+        self.radii.append(np.asarray(found)[np.asarray(self.a != 0)])
+        self.a, self.previous = self.a * (found > s["threshold"]), g
+        return self.momentum(g, rate, s)
+
+    def adagrad(self, g, rate, s):
+        self.b = self.b + g**2
+        return rate * g / np.sqrt(s["initial_accumulator_value"] + self.b + s["epsilon"])
+
+    def rmsprop(self, g, rate, s):
+        self.b = self.b + (1 - s["rho"]) * (g**2 - self.b)
+        return rate * g / np.sqrt(self.b + s["epsilon"])
+
+    def adadelta(self, g, rate, s):
+        self.b = self.b + (1 - s["rho"]) * (g**2 - self.b)
+        delta = np.sqrt(self.a + s["epsilon"]) / np.sqrt(self.b + s["epsilon"]) * g
+        self.a = self.a + (1 - s["rho"]) * (delta**2 - self.a)
+        return rate * delta
+
+    def adam(self, g, rate, s):
+        self.a = self.a + (1 - s["beta_1"]) * (g - self.a)
+        self.b = self.b + (1 - s["beta_2"]) * (g**2 - self.b)
+        self.root = np.sqrt(self.b / (1 - s["beta_2"] ** self.t)) + s["epsilon"]
+        return rate * self.a / (1 - s["beta_1"] ** self.t) / self.root
+
+    def nadam(self, g, rate, s):
+        self.adam(g, rate, s)
+        beta = s["beta_1"]
+        ahead = beta * self.a / (1 - beta ** (self.t + 1)) + (1 - beta) * g / (1 - beta**self.t)
+        return rate * ahead / self.root

@@ -1,0 +1,192 @@
+"""What the tests share: the list of optimizers, small problems, and the dense reference run."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+import pytest
+from reference import Reference
+
+import keras_ssm
+
+BACKEND = keras.config.backend()
+ROOT = Path(__file__).parents[1]
+RATE = 0.125
+ADAM = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-8}
+CLASSICS = {
+    "SGD": {},
+    "Momentum": {"momentum": 0.9},
+    "NAG": {"momentum": 0.9},
+    "Adagrad": {"initial_accumulator_value": 0.0, "epsilon": 1e-8},
+    "RMSprop": {"rho": 0.9, "epsilon": 1e-8},
+    "Adadelta": {"rho": 0.95, "epsilon": 1e-6},
+    "Adam": ADAM,
+    "NAdam": ADAM,
+}
+# With gradients near 1, these thresholds keep some momentum and drop some.
+SWITCHED = {
+    f"SSM-{curvature}": {"momentum": 0.9, "threshold": threshold, "curvature": curvature}
+    for curvature, threshold in (("history", 2.0), ("gradient", 2.0), ("secant", 0.25))
+}
+SETTINGS = CLASSICS | SWITCHED
+every_optimizer = pytest.mark.parametrize("name", SETTINGS)
+every_switch = pytest.mark.parametrize("name", SWITCHED)
+on = pytest.mark.backends
+SHAPES = ((6, 3), (3,))
+
+
+def make(name, /, learning_rate=RATE, **changes):
+    return getattr(keras_ssm, name.split("-")[0])(learning_rate, **SETTINGS[name] | changes)
+
+
+def reference(name, weight, **changes):
+    return Reference(name.split("-")[0], SETTINGS[name] | changes, weight)
+
+
+def draw(steps, shapes=SHAPES, scale=1.0, seed=0):
+    """Return starting weights, and gradients for each step."""
+    random = np.random.default_rng(seed)
+
+    def normal(factor):
+        return [np.array(factor * random.normal(size=shape), "float32") for shape in shapes]
+
+    return normal(1.0), [normal(scale) for _ in range(steps)]
+
+
+def numpy(value):
+    return np.array(keras.ops.convert_to_numpy(value))
+
+
+def snapshot(variables):
+    return [numpy(variable) for variable in variables]
+
+
+def variables_of(arrays, dtype="float32"):
+    return [keras.Variable(x.astype(dtype), name=f"w{i}") for i, x in enumerate(arrays)]
+
+
+def tensors(arrays):
+    return [keras.ops.convert_to_tensor(x) if isinstance(x, np.ndarray) else x for x in arrays]
+
+
+def drive(optimizer, start, gradients, dtype="float32"):
+    """Apply the gradients eagerly, as a custom loop does, and return the weights."""
+    variables = variables_of(start, dtype)
+    for step in gradients:
+        optimizer.apply(tensors(step), variables)
+    return snapshot(variables)
+
+
+def stepper(optimizer, variables, jit=True):
+    """Return a function that applies gradients in a compiled step, where the backend has one."""
+    optimizer.build(variables)
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.function(lambda grads: optimizer.apply(grads, variables), jit_compile=jit)
+    if BACKEND == "torch":
+        return lambda grads: optimizer.apply(tensors(grads), variables)
+    import jax
+
+    compiled = jax.jit(optimizer.stateless_apply)
+
+    def step(grads):
+        state = [v.value for v in optimizer.variables]
+        weights, state = compiled(state, grads, [v.value for v in variables])
+        for variable, value in zip(variables + optimizer.variables, weights + state, strict=True):
+            variable.assign(value)
+
+    return step
+
+
+def expected(name, start, gradients, rates=None, decay=None, **changes):
+    """Return the float64 reference's weights. `decay` has one weight decay for each weight."""
+    references = [reference(name, weight, **changes) for weight in start]
+    for t, step in enumerate(gradients):
+        rate = RATE if rates is None else rates[t]
+        for i, (one, gradient) in enumerate(zip(references, step, strict=True)):
+            if gradient is not None:
+                one.weight = one.weight * (1 - rate * (decay[i] if decay else 0))
+                one.step(gradient, rate)
+    return [one.weight for one in references]
+
+
+def assert_close(actual, desired, tolerance=1e-5):
+    """Compare arrays relative to the largest entry of each."""
+    for found, wanted in zip(actual, desired, strict=True):
+        wanted = np.asarray(wanted, "float64")
+        assert np.isfinite(wanted).all()
+        bound = tolerance * np.abs(wanted).max(initial=0)
+        np.testing.assert_allclose(np.asarray(found, "float64"), wanted, rtol=0, atol=bound)
+
+
+def assert_same(actual, desired):
+    for found, wanted in zip(actual, desired, strict=True):
+        np.testing.assert_array_equal(found, wanted)
+
+
+def regression(rows=16):
+    random = np.random.default_rng(1)
+    x = random.normal(size=(rows, 4)).astype("float32")
+    return x, (x @ random.normal(size=(4, 2))).astype("float32")
+
+
+def network(optimizer=None, **compile_arguments):
+    """Return a small model whose starting weights are always the same."""
+    model = keras.Sequential(
+        [
+            keras.Input((4,)),
+            keras.layers.Dense(6, activation="tanh", name="hidden"),
+            keras.layers.Dense(2, name="out"),
+        ],
+        name="net",
+    )
+    model.set_weights(draw(0, [tuple(w.shape) for w in model.weights], seed=2)[0])
+    if optimizer is not None:
+        model.compile(optimizer, "mse", **compile_arguments)
+    return model
+
+
+def fit(model, epochs=2, batch_size=4, **arguments):
+    return model.fit(
+        *regression(), batch_size=batch_size, epochs=epochs, shuffle=False, verbose=0, **arguments
+    )
+
+
+def fit_by_hand(name, steps=8, batch_size=4, before_step=None, **changes):
+    """Train `network` on `regression` in NumPy, with hand-derived gradients."""
+    x, y = (array.astype("float64") for array in regression())
+    references = [reference(name, weight, **changes) for weight in network().get_weights()]
+    for t in range(steps):
+        rate = before_step(t, references) if before_step else RATE
+        rows = slice(t * batch_size % len(x), t * batch_size % len(x) + batch_size)
+        hidden = np.tanh(x[rows] @ references[0].weight + references[1].weight)
+        error = 2 * (hidden @ references[2].weight + references[3].weight - y[rows]) / y[rows].size
+        inner = error @ references[2].weight.T * (1 - hidden**2)
+        gradients = (x[rows].T @ inner, inner.sum(0), hidden.T @ error, error.sum(0))
+        for one, gradient in zip(references, gradients, strict=True):
+            one.step(gradient, rate)
+    return references
+
+
+def weights_of(references):
+    return [one.weight for one in references]
+
+
+def python(*arguments, check=True, cwd=None, **environment):
+    """Run Python in a fresh process that can import the tests' helpers."""
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    result = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | {"PYTHONPATH": path} | environment,
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=900,
+        check=False,
+    )
+    assert not (check and result.returncode), result.stdout + result.stderr
+    return result
