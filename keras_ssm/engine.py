@@ -1,6 +1,7 @@
 """The optimizer that applies the one formula, and the path that a gradient takes to it."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,16 +18,35 @@ from keras_ssm.stateful import StatefulOptimizer
 Scalars = dict[str, Tensor]
 
 
-class _Plans(dict[str, tuple[Formula, Step]]):
-    """The formula and the scalars of one update, made once for each dtype."""
+class _Plan:
+    """The formula with the scalars of one update, for weights of one dtype."""
+
+    def __init__(self, formula: Formula, scalars: Scalars, dtype: str) -> None:
+        values = {name: backend.cast(value, dtype) for name, value in scalars.items()}
+        self.formula = formula.bind(values)
+        self.step = Step(values["learning_rate"], values["iteration"])
+        self.advance = backend.reusable(self._advance)
+        self._slots = list(formula.slots())
+
+    def _advance(self, weight: Tensor, *tensors: Tensor) -> list[Tensor]:
+        *slots, gradient = tensors
+        state = dict(zip(self._slots, slots, strict=True))
+        weight, new = self.formula(weight, state, gradient, self.step)
+        return [weight, *(new[name] for name in self._slots)]
+
+    def decay(self, weight_decay: float, weight: Tensor) -> list[Tensor]:
+        weight -= self.step.once("decay", lambda: self.step.rate * weight_decay) * weight
+        return [weight]
+
+
+class _Plans(dict[str, _Plan]):
+    """The plans of one update, made when a dtype first needs one."""
 
     def __init__(self, formula: Formula, scalars: Scalars) -> None:
         self.formula, self.scalars = formula, scalars
 
-    def __missing__(self, dtype: str) -> tuple[Formula, Step]:
-        values = {name: backend.cast(value, dtype) for name, value in self.scalars.items()}
-        self[dtype] = self.formula.bind(values), Step(values["learning_rate"], values["iteration"])
-        return self[dtype]
+    def __missing__(self, dtype: str) -> _Plan:
+        return self.setdefault(dtype, _Plan(self.formula, self.scalars, dtype))
 
 
 @dataclasses.dataclass
@@ -99,16 +119,10 @@ class Composed(StatefulOptimizer):
         if plans is None or learning_rate is not plans.scalars["learning_rate"]:
             plans = _Plans(self._formula, self._scalars() | {"learning_rate": learning_rate})
             gradient = backend.gradient(gradient, variable, self._formula.sparse)
-        formula, step = plans[wide(variable.dtype)]
-        slots = self._slots(variable)
+        plan, state = plans[wide(variable.dtype)], [variable, *self._slots(variable).values()]
+        backend.rewrite(plan.advance, state, [gradient], plan.formula.elementwise)
 
-        def apply_formula(weight: Tensor, *tensors: Tensor) -> list[Tensor]:
-            state = dict(zip(slots, tensors, strict=False))
-            weight, state = formula(weight, state, tensors[-1], step)
-            return [weight, *(state[name] for name in slots)]
-
-        backend.rewrite(apply_formula, [variable, *slots.values()], [gradient], formula.elementwise)
-
+    @backend.plain
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
         """Update the weights from gradients, which may be sparse or None."""
         grads = list(grads)
@@ -203,9 +217,8 @@ class Composed(StatefulOptimizer):
         try:
             for weight, gradient in zip(weights, grads, strict=True):
                 if self.weight_decay and self._decays(weight):
-                    _, step = plans[wide(weight.dtype)]
-                    share = step.once("decay", lambda step=step: step.rate * self.weight_decay)
-                    backend.rewrite(lambda x, share=share: [x - share * x], [weight])
+                    decay = functools.partial(plans[wide(weight.dtype)].decay, self.weight_decay)
+                    backend.rewrite(decay, [weight])
                 self.update_step(gradient, weight, scalars["learning_rate"])
         finally:
             self._scratch.plans = None
@@ -225,8 +238,9 @@ class Composed(StatefulOptimizer):
     def _observe(self, weights: list[Variable], grads: list[Tensor], scalars: Scalars) -> list[Any]:
         plans = _Plans(self._formula, scalars)
         return [
-            Probe.observe(*plans[wide(weight.dtype)], self._slots(weight), gradient)
+            Probe.observe(plan.formula, plan.step, self._slots(weight), gradient)
             for weight, gradient in zip(weights, grads, strict=True)
+            for plan in [plans[wide(weight.dtype)]]
         ]
 
     def _scalars(self) -> Scalars:

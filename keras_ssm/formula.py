@@ -60,13 +60,15 @@ class Formula:
     def __call__(
         self, weight: Tensor, state: State, gradient: Tensor, step: Step
     ) -> tuple[Tensor, State]:
-        """Return the weight and all its slots after one step."""
+        """Return the weight and all its slots after one step. On torch, `weight` is overwritten."""
         switched: State = {}
         if self.switch:
             memory = self.memory(state)
             keep, switched = self.switch(state, gradient, self.first.velocity(memory, step), step)
-            state = {**state, str(self.first.memory): backend.where(keep, memory, 0.0)}
+            state = {**state, str(self.first.memory): backend.masked(keep, memory)}
         m, first = self.first(state, gradient, step)
         v, second = self.second(state, gradient, step)
-        switched = {name: backend.after(self.memory(first), new) for name, new in switched.items()}
-        return weight - self.second.divide(m, v), {**first, **second, **switched}
+        weight -= self.second.divide(m, v)
+        state = {**first, **second, **switched}
+        late = {name for rule in self.rules for name in rule.late}
+        return weight, {k: backend.after(weight, x) if k in late else x for k, x in state.items()}

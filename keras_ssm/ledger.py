@@ -26,7 +26,7 @@ class Ledger:
     def __init__(self, owner: str, initial: dict[str, float]) -> None:
         self.initial = initial
         self.scalars: dict[str, keras.Variable] = {}
-        self.slots: dict[str, list[keras.Variable | None]] = {}
+        self.slots: dict[str, list[Variable]] = {}  # None for a weight that is not trained.
         self._owner = owner
         self._built = False
         self._waiting_shapes: Shapes = {}

@@ -197,5 +197,5 @@ class SSM(_Preset):
         """
         last_step = 2 * checks.integer("steps_per_epoch", steps_per_epoch, 1) - 1
         threshold = keras.optimizers.schedules.PiecewiseConstantDecay([last_step], [60.0, 30.0])
-        paper = {"learning_rate": 0.1, "momentum": 0.999, "curvature": "secant"}
+        paper: dict[str, Any] = {"learning_rate": 0.1, "momentum": 0.999, "curvature": "secant"}
         return cls(**(paper | {"threshold": threshold} | kwargs))

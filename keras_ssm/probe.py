@@ -74,7 +74,7 @@ class Probe:
         velocity = formula.first.velocity(formula.memory(state), step)
         keep, _ = formula.switch(state, gradient, velocity, step)
         moving = ops.not_equal(formula.memory(state), 0)
-        counts = [ops.sum(ops.cast(x, "int32")) for x in (moving & ~keep, moving)]
+        counts = [ops.sum(ops.cast(x, "int32")) for x in (moving & ~ops.cast(keep, "bool"), moving)]
         bins = ops.full((SAMPLES,), _NO_SAMPLE, "int32")
         if size and isinstance(formula.switch, Radius):
             # Evenly spaced, with a start that moves so that every coordinate gets its turn.

@@ -2,7 +2,7 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -37,6 +37,8 @@ def _checked_rate(rate: Any) -> Any:
 class StatefulOptimizer(internals.Optimizer):
     """An optimizer whose settings and slots are those of a formula."""
 
+    built: bool
+
     def __init__(self, learning_rate: Any, formula: Formula, **kwargs: Any) -> None:
         formula.check()
         exclusions = Exclusions(**kwargs.pop("weight_decay_exclusions", {}))
@@ -48,7 +50,9 @@ class StatefulOptimizer(internals.Optimizer):
         if taken := sorted(own_slots.keys() & formula.slots().keys()):
             raise ValueError(f"Keras uses the slot names {list(own_slots)}. Received: {taken}")
         initial = {name: 0.0 for name, used in own_slots.items() if used} | formula.slots()
-        self._exclusions, self._excluded = exclusions, lambda: ()
+        self._exclusions = exclusions
+        # Behind a function, because Keras would adopt a list of variables as optimizer state.
+        self._excluded: Callable[[], list[Variable]] = list
         self._ledger = Ledger(self.name, initial)
         self._ledger.scalars["iteration"] = self._batches()
         if (rate := self._rate_variable()) is not None:

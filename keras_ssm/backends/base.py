@@ -3,7 +3,7 @@
 import abc
 import contextlib
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import keras
 import numpy as np
@@ -12,6 +12,7 @@ import numpy as np
 Tensor = Any
 Variable = Any
 
+Function = TypeVar("Function", bound=Callable[..., Any])
 Rewrite = Callable[..., Sequence[Tensor]]
 Batch = Callable[[Sequence[Variable], Sequence[Tensor], dict[str, Tensor]], Sequence[Tensor] | None]
 
@@ -41,6 +42,14 @@ class Backend(abc.ABC):
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Select from `x` or `y`, of which one may be a Python number."""
 
+    def exceeds(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return a mask for `masked` that holds where `x > y`. It may overwrite `x`."""
+        return x > y
+
+    def masked(self, mask: Tensor, x: Tensor) -> Tensor:
+        """Return `x` where `mask` holds, and 0 elsewhere."""
+        return self.where(mask, x, 0.0)
+
     @abc.abstractmethod
     def cast(self, x: Any, dtype: str) -> Tensor:
         """Return a number, tensor or variable as a dense tensor of `dtype`."""
@@ -65,6 +74,14 @@ class Backend(abc.ABC):
         element = anchor[(0,) * len(anchor.shape)]
         return self.where((element < 0) & (element > 1), element, value)
 
+    def plain(self, function: Function) -> Function:
+        """Mark a function as free of Python control flow on tensors."""
+        return function
+
+    def reusable(self, function: Rewrite) -> Rewrite:
+        """Prepare a pure function for many calls while one step is traced."""
+        return function
+
     def rewrite(
         self,
         function: Rewrite,
@@ -72,7 +89,10 @@ class Backend(abc.ABC):
         inputs: Sequence[Tensor] = (),
         elementwise: bool = True,
     ) -> None:
-        """Set `variables` to `function(*variables, *inputs)`, computed in the wide dtype."""
+        """Set `variables` to `function(*variables, *inputs)`, computed in the wide dtype.
+
+        `function` may overwrite its first argument.
+        """
         dtype = wide(variables[0].dtype)
         values = function(*(self.cast(x, dtype) for x in (*variables, *inputs)))
         for variable, value in zip(variables, values, strict=True):

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from keras_ssm.backends.base import Backend, Batch, Rewrite, Tally, Tensor, Variable, wide
+from keras_ssm.backends.base import Backend, Batch, Function, Rewrite, Tally, Tensor, Variable, wide
 
 
 def _native(variable: Variable) -> Variable:
@@ -44,7 +44,9 @@ class TensorFlowBackend(Backend):
         if isinstance(gradient, tf.SparseTensor):
             return tf.scatter_nd(gradient.indices, tf.cast(gradient.values, dtype), variable.shape)
         if not isinstance(gradient, tf.IndexedSlices):
-            return tf.ensure_shape(self.cast(gradient, dtype), variable.shape)
+            dense = self.cast(gradient, dtype)
+            known = dense.shape.is_fully_defined() and dense.shape == variable.shape
+            return dense if known else tf.ensure_shape(dense, variable.shape)
         values, indices = self.cast(gradient.values, dtype), gradient.indices
         if keep_rows:
             return _Rows(values, indices, tf.constant(list(variable.shape), indices.dtype))
@@ -61,6 +63,26 @@ class TensorFlowBackend(Backend):
 
     def after(self, anchor: Tensor, value: Tensor) -> Tensor:
         return value if tf.config.get_visible_devices("GPU") else self._depend(anchor, value)
+
+    def plain(self, function: Function) -> Function:
+        return tf.autograph.experimental.do_not_convert(function)
+
+    def reusable(self, function: Rewrite) -> Rewrite:
+        traced: dict[Any, Rewrite | None] = {}
+
+        def call(*tensors: Tensor) -> Sequence[Tensor]:
+            # Building a graph op by op is slow, so a shape that repeats becomes one call. Its
+            # first use runs in the open, where the scalars that all weights share must be made.
+            shape = tuple(tensors[0].shape)
+            if shape not in traced or None in shape or tf.executing_eagerly():
+                traced[shape] = None
+                return function(*tensors)
+            once = traced[shape] = traced[shape] or tf.function(
+                function, autograph=False
+            ).get_concrete_function(*tensors)
+            return once(*tensors)
+
+        return call
 
     def rewrite(
         self,
@@ -212,11 +234,13 @@ def _merge(gradient: tf.IndexedSlices) -> tuple[tf.IndexedSlices, Tensor]:
 
     Unlike `tf.unique`, this keeps shapes static for XLA.
     """
-    order = tf.argsort(gradient.indices, stable=True)
+    order, count = tf.argsort(gradient.indices), tf.size(gradient.indices)
     indices = tf.gather(gradient.indices, order)
-    firsts = tf.searchsorted(indices, indices)
-    totals = tf.math.unsorted_segment_sum(tf.gather(gradient.values, order), firsts, tf.size(order))
-    return tf.IndexedSlices(totals, indices, gradient.dense_shape), firsts
+    runs = tf.cumsum(tf.cast(indices != tf.concat([indices[:1], indices], 0)[:-1], "int32"))
+    firsts = tf.gather(tf.math.unsorted_segment_min(order, runs, count), runs)
+    firsts = tf.gather(firsts, tf.math.invert_permutation(order))
+    totals = tf.math.unsorted_segment_sum(gradient.values, firsts, count)
+    return tf.IndexedSlices(totals, gradient.indices, gradient.dense_shape), firsts
 
 
 BACKEND = TensorFlowBackend()

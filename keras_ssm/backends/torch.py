@@ -10,7 +10,7 @@ from keras_ssm import internals
 from keras_ssm.backends.base import Backend, Rewrite, Tensor, Variable, wide
 
 # Elements per piece. Smaller pieces pay more for Python, larger ones spill out of the cache.
-PIECE = 1 << 17
+PIECE = 3 << 16
 
 
 class TorchBackend(Backend):
@@ -19,6 +19,14 @@ class TorchBackend(Backend):
 
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return torch.where(condition, x, y)
+
+    # On a CPU, torch is several times slower on booleans than on a mask of zeros and ones.
+
+    def exceeds(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.gt_(y)
+
+    def masked(self, mask: Tensor, x: Tensor) -> Tensor:
+        return x * mask
 
     def cast(self, x: Any, dtype: str) -> Tensor:
         if isinstance(x, keras.Variable):
@@ -51,8 +59,8 @@ class TorchBackend(Backend):
     ) -> None:
         if internals.is_stateless():
             dense = [x.to_dense() if isinstance(x, torch.Tensor) else x for x in inputs]
-            return super().rewrite(function, variables, dense)
-        dtype, count = wide(variables[0].dtype), len(variables)
+            return super().rewrite(lambda x, *rest: function(x.clone(), *rest), variables, dense)
+        dtype, count = getattr(torch, wide(variables[0].dtype)), len(variables)
         tensors = [x.value if isinstance(x, keras.Variable) else x for x in (*variables, *inputs)]
         with torch.no_grad():
             if tensors[-1].is_sparse:
@@ -68,14 +76,18 @@ class TorchBackend(Backend):
                 self._in_place(function, tensors, count, dtype)
 
     def _in_place(
-        self, function: Rewrite, tensors: Sequence[Tensor], count: int, dtype: str
+        self, function: Rewrite, tensors: Sequence[Tensor], count: int, dtype: torch.dtype
     ) -> None:
         targets = tensors[:count]
-        values = function(*(x.to(getattr(torch, dtype)) for x in tensors))
+        values = function(*[x if x.dtype == dtype else x.to(dtype) for x in tensors])
         # A rule may pass one slot's old value on to another slot.
-        values = [new.clone() if any(new is old for old in targets) else new for new in values]
-        for target, value in zip(targets, values, strict=True):
-            target.copy_(value)
+        changes = [
+            (target, new.clone() if any(new is old for old in targets) else new)
+            for target, new in zip(targets, values, strict=True)
+            if new is not target
+        ]
+        for target, new in changes:
+            target.copy_(new)
 
 
 def _splits(tensors: Sequence[Tensor]) -> bool:

@@ -1,4 +1,8 @@
-"""What a rule is: a frozen value that maps state and a gradient to a result and new state."""
+"""What a rule is: a frozen value that maps state and a gradient to a result and new state.
+
+A rule must not change its arguments. On its own temporaries, `x += y` saves torch an array, and
+means `x = x + y` on the other backends.
+"""
 
 import abc
 import copy
@@ -52,6 +56,8 @@ class Rule:
         ranges: The allowed values of each numeric field, checked at construction.
         live: Fields that may be Keras schedules, or be set on the optimizer during training.
             Inside `__call__` they are scalar tensors.
+        late: Slots whose old value is needed for more than their new one. XLA would copy them
+            if it were not told to store them last. This affects speed only.
         elementwise: Declares that no coordinate depends on another, so that the engine may work
             on a tensor piece by piece. Not inherited.
         sparse: Declares that a zero gradient leaves the state and the weight as they are, so that
@@ -60,6 +66,7 @@ class Rule:
 
     ranges: ClassVar[Mapping[str, Range]] = {}
     live: ClassVar[tuple[str, ...]] = ()
+    late: ClassVar[tuple[str, ...]] = ()
     elementwise: ClassVar[bool] = False
     sparse: ClassVar[bool] = False
 

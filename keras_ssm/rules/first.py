@@ -40,7 +40,8 @@ class Velocity(FirstMoment):
         return {"velocity": 0.0}
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        velocity = self.momentum * state["velocity"] + step.rate * gradient
+        velocity = self.momentum * state["velocity"]
+        velocity += step.rate * gradient
         return velocity, {"velocity": velocity}
 
 

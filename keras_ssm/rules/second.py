@@ -70,6 +70,7 @@ class DeltaRatio(SecondMoment):
     epsilon: float = 1e-6
 
     ranges: ClassVar = MeanSquare.ranges
+    late = ("mean_square_delta",)
     elementwise = True
 
     def slots(self) -> dict[str, float]:
@@ -78,9 +79,10 @@ class DeltaRatio(SecondMoment):
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
         square, deltas = gradient * gradient, state["mean_square_delta"]
         mean = moving_mean(state["mean_square"], square, self.rho)
-        v = (mean + self.epsilon) / (deltas + self.epsilon)
-        deltas = moving_mean(deltas, square / v, self.rho)
-        return v, {"mean_square": mean, "mean_square_delta": deltas}
+        top, bottom = mean + self.epsilon, deltas + self.epsilon
+        # XLA would hold a quotient with two uses in memory, so Δ² does not reuse v.
+        deltas = moving_mean(deltas, square / top * bottom, self.rho)
+        return top / bottom, {"mean_square": mean, "mean_square_delta": deltas}
 
     def divide(self, m: Tensor, v: Tensor) -> Tensor:
         return m / backend.sqrt(v)

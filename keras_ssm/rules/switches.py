@@ -25,6 +25,7 @@ class Radius(Switch):
 
     ranges: ClassVar = {"threshold": checks.Range(0, math.inf, "[]")}
     live = ("threshold",)
+    late = ("previous_gradient",)
     elementwise = True
 
     def __post_init__(self) -> None:
@@ -38,19 +39,21 @@ class Radius(Switch):
     def __call__(
         self, state: State, gradient: Tensor, velocity: Tensor, step: Step
     ) -> tuple[Tensor, State]:
-        # No tensor is divided, since the rate and the bend can be 0, and none is squared to save
-        # the root. Only the left side can overflow, and it then is the larger side.
+        # With q = 1 + g², the test is q > (threshold·bend/q)². It needs no root, and an overflow
+        # or a zero divisor gives an infinity on the side that is truly larger. A NaN means that
+        # there is no momentum, that the threshold is infinite, or that the gradient is NaN.
         factor = step.once("radius", lambda: self._over_threshold(self._unit(step)))
-        reach, change = self._fraction(factor, state, gradient, velocity, step)
-        return reach > change, dict.fromkeys(self.slots(), gradient)
+        q, ratio = self._terms(factor, state, gradient, velocity, step)
+        ratio *= ratio
+        return backend.exceeds(q, ratio), dict.fromkeys(self.slots(), gradient)
 
     def radius(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
         """Return the radius that `__call__` compares with the threshold."""
-        reach, change = self._fraction(self._unit(step), state, gradient, velocity, step)
-        return reach / change
+        q, ratio = self._terms(self._unit(step), state, gradient, velocity, step)
+        return backend.sqrt(q) / abs(ratio)
 
     def _unit(self, step: Step) -> Tensor:
-        """Return the factor by which both sides of the fraction are scaled."""
+        """Return the factor in the change that `_terms` forms: `ηg − u` is η times the bend."""
         return step.rate if self.curvature == "history" else 1.0
 
     def _over_threshold(self, unit: Tensor) -> Tensor:
@@ -58,15 +61,19 @@ class Radius(Switch):
         zero = self.threshold <= 0
         return backend.where(zero, math.inf, unit / backend.where(zero, 1.0, self.threshold))
 
-    def _fraction(
+    def _terms(
         self, factor: Tensor, state: State, gradient: Tensor, velocity: Tensor, step: Step
     ) -> tuple[Tensor, Tensor]:
-        """Return the radius as a numerator and a denominator, if `factor` is the unit."""
+        """Return `q = 1 + g²` and, up to its sign, `(bend / q) · (unit / factor)`."""
         if self.curvature == "history":
-            change = step.rate * gradient - velocity
+            change = step.rate * gradient
+            change -= velocity
         else:
             change = gradient - state["previous_gradient"]
+        q = gradient * gradient
+        q += 1
+        divisor = factor * q
         if self.curvature == "secant":
-            factor = factor * abs(velocity)
-        slope = 1 + gradient * gradient
-        return factor * slope * backend.sqrt(slope), abs(change)
+            divisor *= velocity
+        change /= divisor
+        return q, change

@@ -100,7 +100,7 @@ def test_settings_from_a_callback_pass_through_the_loss_scale_wrapper():
 
 def test_settings_on_a_multi_optimizer_are_refused():
     model = network(keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(make("NAG"))))
-    with pytest.raises(AttributeError, match="optimizer.optimizers"):
+    with pytest.raises(AttributeError, match=r"optimizer\.optimizers"):
         fit(model, callbacks=[Change({"momentum": 0.5})])
 
 

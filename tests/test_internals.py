@@ -1,0 +1,88 @@
+"""Pins what keras_ssm/internals.py assumes of Keras and TensorFlow."""
+
+import re
+
+import keras
+import numpy as np
+from support import ROOT, assert_close, draw, numpy, on, tensors, variables_of
+
+import keras_ssm
+from keras_ssm import internals
+
+
+def test_apply_hands_filtered_and_unscaled_gradients_to_the_hook(recwarn):
+    seen = []
+
+    class Spy(internals.Optimizer):
+        def _advance(self, grads, variables):
+            seen.append((numpy(grads[0]), [self._index(v) for v in variables]))
+
+    start, (grads,) = draw(1)
+    spy = Spy(0.5, loss_scale_factor=4.0)
+    spy.apply([None, *tensors(grads[1:])], variables_of(start))
+    ((gradient, indices),) = seen
+    assert_close([gradient], [grads[1] / 4])
+    assert (indices, numpy(spy._batches()), numpy(spy._rate_variable())) == ([1], 1, 0.5)
+
+
+def test_private_parts_of_a_built_optimizer():
+    optimizer = keras_ssm.SGD(lambda: 0.1, clipvalue=1, use_ema=True, gradient_accumulation_steps=2)
+    optimizer.exclude_from_weight_decay(var_names=["w1"])
+    weights = variables_of(draw(0)[0])
+    optimizer.build(weights)
+    assert optimizer._rate_variable() is None
+    assert list(map(id, optimizer._weights())) == list(map(id, weights))
+    assert [optimizer._decays(weight) for weight in weights] == [True, False]
+    assert numpy(optimizer._clip(tensors([np.array(3.0, "float32")]))[0]) == 1
+    made = [id(x) for slots in optimizer._keras_slots().values() for x in slots]
+    assert made == list(map(id, optimizer.variables[1:]))
+
+
+def test_stateless_scope_and_detached_variables():
+    (variable,) = variables_of([np.ones(2)])
+    with keras.StatelessScope():
+        assert internals.is_stateless()
+    assert not internals.is_stateless()
+    assert not internals.is_detached(variable)
+
+
+def test_wrappers_are_on_the_stack_while_they_build():
+    found = []
+
+    class Spy(keras.optimizers.Optimizer):
+        def build(self, variables):
+            found.extend(internals.calling_wrappers())
+
+    multi = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(Spy(0.1)))
+    scaled = keras.optimizers.LossScaleOptimizer(multi)
+    scaled.build(variables_of([np.ones(2)]))
+    assert found == [multi, scaled]
+
+
+def test_wrappers_around_other_optimizers_keep_plain_attributes():
+    inner = keras.optimizers.SGD(momentum=0.5)
+    wrapper = keras.optimizers.LossScaleOptimizer(inner)
+    assert not hasattr(wrapper, "momentum")
+    wrapper.momentum = 0.25
+    assert (wrapper.momentum, inner.momentum) == (0.25, 0.5)
+
+
+@on("tensorflow")
+def test_checkpoint_has_our_names(tmp_path):
+    import tensorflow as tf
+
+    optimizer = keras_ssm.Momentum()
+    optimizer.build(variables_of([np.ones(2)]))
+    path = tf.train.Checkpoint(o=optimizer).write(str(tmp_path / "x"))
+    names = {name.split("/")[1] for name, _ in tf.train.list_variables(path) if "/" in name}
+    assert names == {"manifest", "iteration", "learning_rate", "momentum", "0..velocity"}
+
+
+def test_no_other_file_reaches_into_keras():
+    own = {name for name in vars(internals.Optimizer) if not hasattr(keras.Optimizer, name)}
+    theirs = {x for x in dir(keras.optimizers.SGD()) if re.match("_[a-z]", x)} - own
+    for path in (ROOT / "keras_ssm").rglob("*.py"):
+        if path.name != "internals.py":
+            text = path.read_text(encoding="utf-8")
+            assert "keras.src" not in text, path
+            assert not theirs & set(re.findall(r"\.(_\w+)", text)), path
