@@ -1,5 +1,6 @@
 """What the tests share: the list of optimizers, small problems, and the dense reference run."""
 
+import csv
 import os
 import subprocess
 import sys
@@ -174,6 +175,11 @@ def fit_by_hand(name, steps=8, batch_size=4, before_step=None, **changes):
 
 def weights_of(references):
     return [one.weight for one in references]
+
+
+def rows_of(path):
+    with open(path, encoding="utf-8") as file:
+        return list(csv.DictReader(file))
 
 
 def python(*arguments, check=True, cwd=None, **environment):

@@ -1,0 +1,224 @@
+"""The arguments of `keras-ssm`. Nothing here imports Keras before a command runs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from keras_ssm import __version__
+
+EXPERIMENTS = (
+    "rosenbrock",
+    "mnist",
+    "thresholds",
+    "cifar10-resnet",
+    "cifar10-densenet",
+    "cifar100",
+)
+SURFACES = ("rosenbrock", "beale", "saddle", "ravine")
+SIZES = ("resnet20", "25m", "250m", "fit", "1000-variables", "rows-1k", "rows-100k")
+TIMED = (
+    *("ssm", "ssm-gradient", "ssm-secant"),
+    *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam"),
+)
+_OPTIMIZERS = (
+    "ssm, sgd, momentum, nag, adagrad, rmsprop, adadelta, adam, nadam, or one of Keras's, such as "
+    "keras.adamw; settings follow a colon, as in ssm:threshold=10,curvature=gradient"
+)
+_DATA = "mnist, fashion_mnist, cifar10, cifar100, an .npz file, or a folder with one per class"
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"must be a whole number of at least 1, not {text!r}")
+    return int(text)
+
+
+def _rate(text: str) -> float:
+    try:
+        if 0 < float(text) < float("inf"):
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
+
+
+def parser() -> argparse.ArgumentParser:
+    """Return the parser of all commands."""
+    top = argparse.ArgumentParser(prog="keras-ssm", description="See whether SSM helps.")
+    top.add_argument("--version", action="version", version=__version__)
+    commands = top.add_subparsers(dest="command", metavar="COMMAND")
+
+    def command(name: str, text: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
+        sub.add_argument("--out", type=Path, metavar="DIR", help="default: a folder in results/")
+        return sub
+
+    def training(sub: argparse.ArgumentParser, epochs: int | None, seeds: int) -> None:
+        add, length = sub.add_argument, epochs or "the paper's; another number scales the schedule"
+        add("--epochs", type=_count, default=epochs, metavar="N", help=f"default: {length}")
+        add("--seeds", type=_count, default=seeds, metavar="N", help=f"runs each, default: {seeds}")
+        add("--train-size", type=_count, metavar="N", help="train on only N examples")
+        add("--test-size", type=_count, metavar="N", help="score on only N examples")
+        add("--mixed-precision", action="store_true", help="use mixed_float16, for GPUs")
+
+    sub = command("compare", "train one model with several optimizers")
+    add = sub.add_argument
+    add(
+        "--optimizers",
+        nargs="+",
+        default=["ssm", "momentum", "adam"],
+        metavar="NAME",
+        help=f"{_OPTIMIZERS} (default: ssm momentum adam)",
+    )
+    add(
+        "--learning-rate",
+        nargs="+",
+        type=_rate,
+        default=[],
+        metavar="RATE",
+        help="one rate for all, or several to sweep (default: each optimizer's own)",
+    )
+    add(
+        "--model",
+        default="lenet",
+        help="lenet (default), resnet[DEPTH], densenet[DEPTH] or a .keras file",
+    )
+    add(
+        "--data",
+        default="fashion_mnist_small",
+        help=f"{_DATA} (default: a shipped subset of Fashion-MNIST)",
+    )
+    add("--batch-size", type=_count, default=64, metavar="N", help="default: 64")
+    add("--image-size", type=_count, metavar="N", help="resize a folder's images to N by N")
+    add(
+        "--pixels",
+        choices=("standardised", "0-1", "0-255"),
+        help="what the model receives (default: standardised)",
+    )
+    add(
+        "--augment",
+        action=argparse.BooleanOptionalAction,
+        help="pad, crop and flip (default: for cifar10 and cifar100 only)",
+    )
+    training(sub, epochs=6, seeds=2)
+
+    sub = command("reproduce", "rerun an experiment of the SSM paper")
+    sub.add_argument("name", choices=EXPERIMENTS)
+    sub.add_argument("--data", help=f"{_DATA} (default: the paper's, from tensorflow-datasets)")
+    training(sub, epochs=None, seeds=1)
+
+    sub = command("surface", "draw the paths of optimizers on a function of two variables")
+    add = sub.add_argument
+    add("name", choices=SURFACES)
+    add(
+        "--optimizers",
+        nargs="+",
+        default=["ssm", "sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam"],
+        metavar="NAME",
+        help=_OPTIMIZERS,
+    )
+    add("--steps", type=_count, metavar="N", help="default: the surface's own")
+    add("--learning-rate", type=_rate, metavar="RATE", help="default: the surface's own")
+    add("--gif", action="store_true", help="also write an animation")
+
+    add = command("speed", "time one update beside Keras, optax and torch.optim").add_argument
+    add(
+        "--sizes",
+        nargs="+",
+        choices=SIZES,
+        default=SIZES[:4],
+        metavar="SIZE",
+        help=f"from {', '.join(SIZES)} (default: the first four; 250m needs about 12 GB)",
+    )
+    add(
+        "--optimizers",
+        nargs="+",
+        choices=TIMED,
+        default=[],
+        metavar="NAME",
+        help=f"from {', '.join(TIMED)} (default: all for 25m and rows, else ssm)",
+    )
+    add("--rounds", type=_count, default=15, metavar="N", help="default: 15")
+    add("--keras-only", action="store_true", help="leave out optax and torch.optim")
+    return top
+
+
+def _compare(args: argparse.Namespace) -> str:
+    from keras_ssm.experiments import classifiers, comparison, data, names
+
+    field = names.parse_all(args.optimizers)
+    pixels = args.pixels or "standardised"
+    loaded = data.load(args.data, image_size=args.image_size, pixels=pixels, augment=args.augment)
+    build, loss = classifiers.choose(args.model, loaded, args.pixels is not None)
+    result = comparison.compare(
+        build,
+        loaded.subset(args.train_size, args.test_size),
+        loss=loss,
+        metric="accuracy",
+        optimizers=field,
+        learning_rates=args.learning_rate,
+        epochs=args.epochs,
+        batch_size=args.batch_size,
+        seeds=args.seeds,
+        mixed_precision=args.mixed_precision,
+        out=args.out,
+    )
+    advice = "\n\nNo rate was tuned. For a fair race, give --learning-rate several values."
+    return f"{result}{'' if result.sweep else advice}"
+
+
+def _reproduce(args: argparse.Namespace) -> str:
+    from keras_ssm.experiments import reproduce, surface_views
+
+    if args.name == "rosenbrock":
+        if args.data or args.train_size or args.test_size or args.mixed_precision or args.seeds > 1:
+            raise ValueError("rosenbrock trains no network. It takes only --epochs, as steps.")
+        return surface_views.rosenbrock(args.epochs, args.out)
+    return reproduce.reproduce(
+        args.name,
+        args.out,
+        source=args.data,
+        epochs=args.epochs,
+        seeds=args.seeds,
+        train_size=args.train_size,
+        test_size=args.test_size,
+        mixed_precision=args.mixed_precision,
+    )
+
+
+def _surface(args: argparse.Namespace) -> str:
+    from keras_ssm.experiments.surface_views import surface
+
+    return surface(args.name, args.optimizers, args.steps, args.learning_rate, args.gif, args.out)
+
+
+def _speed(args: argparse.Namespace) -> str:
+    # Three frameworks may share one GPU, so none may claim all of its memory at the start.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    from keras_ssm.experiments.speed import benchmark
+
+    return benchmark.run(args.sizes, args.optimizers, args.rounds, not args.keras_only, args.out)
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return the exit status."""
+    top = parser()
+    args = top.parse_args(argv)
+    if args.command is None:
+        top.print_help()
+        return 0
+    args.out = args.out or Path("results", args.command, getattr(args, "name", ""))
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    run = {"compare": _compare, "reproduce": _reproduce, "surface": _surface, "speed": _speed}
+    try:
+        print(f"{run[args.command](args)}\n\nThe files are in {args.out}")
+    except (ValueError, OSError) as error:
+        print(f"keras-ssm: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nStopped. Training continues from its last epoch if rerun.", file=sys.stderr)
+        return 130
+    return 0

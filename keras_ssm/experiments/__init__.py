@@ -1,0 +1,1 @@
+"""Models, data and runs behind the `keras-ssm` command."""

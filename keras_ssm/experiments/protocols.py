@@ -1,0 +1,113 @@
+"""The paper's five training experiments: what to run, and what the paper reports."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from keras_ssm.experiments.records import Record
+
+MOMENTUM, PAPER, DEFAULT, SGD = "Momentum", "SSM.from_paper", "SSM", "SGD"
+
+
+def with_threshold(threshold: int) -> str:
+    """Return the label of `SSM.from_paper` with a fixed threshold."""
+    return f"{PAPER}, threshold {threshold}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Figure:
+    """An accuracy, averaged over some of the paper's epochs, and the paper's word on it."""
+
+    first: int
+    last: int
+    paper: dict[str, str]
+    training: bool = False
+
+    def span(self, epochs: int, full: int) -> tuple[int, int]:
+        """Return the first and last epoch, from 1, in a run of `epochs` instead of `full`."""
+        first = min(round((self.first - 1) * epochs / full) + 1, epochs)
+        return first, max(first, round(self.last * epochs / full))
+
+    def title(self, epochs: int, full: int) -> str:
+        first, last = self.span(epochs, full)
+        when = f"epoch {last}" if first == last else f"epochs {first}-{last}"
+        return f"{'training' if self.training else 'test'}, {when}"
+
+    def measure(self, full: int) -> Callable[[Record], float]:
+        def mean(record: Record) -> float:
+            first, last = self.span(record.settings["epochs"], full)
+            curve = record.curve("train_score" if self.training else "score")
+            return float(np.mean(curve[first - 1 : last]))
+
+        return mean
+
+
+@dataclasses.dataclass(frozen=True)
+class Protocol:
+    """One experiment. The rate starts at 0.1, and `drops` maps an epoch to the rate after it."""
+
+    data: str
+    model: str
+    epochs: int
+    figures: tuple[Figure, ...]
+    batch_size: int = 128
+    drops: dict[int, float] = dataclasses.field(default_factory=dict)
+    thresholds: tuple[int, ...] = ()
+
+
+PROTOCOLS = {
+    "mnist": Protocol(
+        "mnist",
+        "lenet",
+        20,
+        (
+            Figure(6, 6, {MOMENTUM: "94.87"}),
+            Figure(7, 7, {MOMENTUM: "10.28"}),
+            Figure(11, 20, {PAPER: "about 98"}),
+        ),
+        batch_size=64,
+    ),
+    "thresholds": Protocol(
+        "cifar10",
+        "resnet20",
+        10,
+        (
+            Figure(1, 2, {with_threshold(60): "leads", with_threshold(70): "leads"}),
+            Figure(10, 10, {with_threshold(30): "79.97"}),
+        ),
+        thresholds=(10, 20, 30, 40, 50, 60, 70),
+    ),
+    "cifar10-resnet": Protocol(
+        "cifar10",
+        "resnet20",
+        220,
+        (
+            Figure(1, 100, {PAPER: "Momentum + 2"}),
+            Figure(101, 220, {PAPER: "about 92.5"}),
+            Figure(220, 220, {MOMENTUM: "99.8", PAPER: "99.8"}, training=True),
+        ),
+        drops={100: 0.01, 200: 0.0001},
+    ),
+    "cifar10-densenet": Protocol(
+        "cifar10",
+        "densenet19",
+        150,
+        (
+            Figure(101, 150, {MOMENTUM: "84.8", PAPER: "87.17"}),
+            Figure(150, 150, {MOMENTUM: "88.12", PAPER: "90.63"}, training=True),
+        ),
+        drops={100: 0.01},
+    ),
+    "cifar100": Protocol(
+        "cifar100",
+        "resnet22",
+        150,
+        (
+            Figure(1, 100, {MOMENTUM: "46.70"}),
+            Figure(101, 150, {MOMENTUM: "66.53", with_threshold(40): "Momentum + 1.3"}),
+        ),
+        drops={100: 0.01},
+        thresholds=(30, 40, 50),
+    ),
+}

@@ -1,0 +1,135 @@
+"""Tables for the terminal, CSV files, and figures of runs."""
+
+import csv
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from keras_ssm.experiments.records import Record
+
+Row = Mapping[str, Any]
+Groups = Mapping[str, Sequence[Record]]
+
+
+def table(rows: Sequence[Row]) -> str:
+    """Return rows with the same keys as an aligned Markdown table."""
+    lines = [list(rows[0]), *([str(cell) for cell in row.values()] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    return "\n".join(f"| {' | '.join(map(str.ljust, line, widths))} |" for line in lines)
+
+
+def write_csv(path: Path, rows: Sequence[Row]) -> None:
+    """Write rows with the same keys. NaN becomes an empty cell, and text stays text."""
+
+    def cell(value: Any) -> Any:
+        if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")):
+            return f"'{value}"
+        return "" if isinstance(value, float) and math.isnan(value) else value
+
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(rows[0])
+        writer.writerows(map(cell, row.values()) for row in rows)
+
+
+def epoch_rows(records: Iterable[Record], split: str = "test") -> list[Row]:
+    """Return one row for each epoch of each run."""
+    return [
+        {
+            "optimizer": record.label,
+            "learning_rate": record.rate,
+            "seed": record.settings["seed"],
+            "scored_on": split,
+            "epoch": number,
+            **epoch,
+            "status": record.status,
+        }
+        for record in records
+        for number, epoch in enumerate(record.epochs, 1)
+    ]
+
+
+def spread(values: Sequence[float], higher_is_better: bool = True) -> tuple[float, float, float]:
+    """Return the median, the lowest and the highest. NaN, a divergence, ranks as the worst."""
+    worst = -math.inf if higher_is_better else math.inf
+    ranked = np.where(np.isnan(values), worst, values)
+    low, high = ranked.min(), ranked.max()
+    return tuple(float(x) if math.isfinite(x) else math.nan for x in (np.median(ranked), low, high))  # type: ignore[return-value]
+
+
+def show(values: Sequence[float], percent: bool, higher_is_better: bool = True) -> str:
+    """Return the median, with the range if there are several values."""
+    median, low, high = (
+        "diverged" if math.isnan(x) else f"{100 * x:.2f}" if percent else f"{x:.4g}"
+        for x in spread(values, higher_is_better)
+    )
+    return median if low == high else f"{median} ({low} to {high})"
+
+
+def colours(count: int) -> list[Any]:
+    """Return a colour for each of `count` optimizers."""
+    palette = [colormaps["tab10"](i) for i in range(10)] + ["black", "gold"]
+    return [palette[i % len(palette)] for i in range(count)]
+
+
+def legend(figure: Figure, handles: Sequence[Any], labels: Iterable[str]) -> None:
+    """Put a legend at the right, showing each label exactly as it is."""
+    drawn = figure.legend(handles, ["." for _ in handles], loc="outside right upper")
+    for text, label in zip(drawn.get_texts(), labels, strict=True):
+        text.set(text=label, parse_math=False)
+
+
+def plot_curves(path: Path, groups: Groups, title: str, score: str) -> None:
+    """Draw the score and the training loss by epoch, with a line for each seed."""
+    figure = Figure(figsize=(11.5, 4.2), layout="constrained")
+    figure.suptitle(title, parse_math=False)
+    scores, losses = figure.subplots(1, 2)
+    handles = []
+    for runs, colour in zip(groups.values(), colours(len(groups)), strict=True):
+        for record in runs:
+            epochs = np.arange(record.settings["epochs"]) + 1
+            style = {"color": colour, "marker": ".", "linewidth": 1.2, "alpha": 0.85}
+            (line,) = scores.plot(epochs, record.curve(), **style)
+            losses.plot(epochs, record.curve("train_loss"), **style)
+        handles.append(line)
+    scores.set_ylabel(score, parse_math=False)
+    losses.set_ylabel("training loss")
+    if any((record.curve("train_loss") > 0).any() for runs in groups.values() for record in runs):
+        losses.set_yscale("log")
+    for axes in (scores, losses):
+        axes.set_xlabel("epoch")
+        axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+        axes.grid(alpha=0.3)
+    failures = [sum(record.failed for record in runs) for runs in groups.values()]
+    labels = [f"{x} ({n} failed)" if n else x for x, n in zip(groups, failures, strict=True)]
+    legend(figure, handles, labels)
+    figure.savefig(path, dpi=100)
+
+
+def plot_sweep(
+    path: Path, sweep: Mapping[str, Mapping[float, Sequence[Record]]], score: str, higher: bool
+) -> None:
+    """Draw the median final score against the rate. A cross marks a rate at which a seed failed."""
+    figure = Figure(figsize=(8, 4.2), layout="constrained")
+    axes = figure.subplots()
+    handles = []
+    for i, (trials, colour) in enumerate(zip(sweep.values(), colours(len(sweep)), strict=True)):
+        finals = [[record.curve()[-1] for record in runs] for runs in trials.values()]
+        median, low, high = zip(*(spread(values, higher) for values in finals), strict=True)
+        handles += axes.plot(list(trials), median, marker="o", color=colour)
+        axes.fill_between(list(trials), low, high, color=colour, alpha=0.15)
+        failed = [rate for rate, runs in trials.items() if any(x.failed for x in runs)]
+        above = {"transform": axes.get_xaxis_transform(), "clip_on": False, "color": colour}
+        axes.plot(failed, [1.02 + 0.035 * i] * len(failed), "x", **above)
+    axes.set(xscale="log", xlabel="learning rate (x above the plot: a seed diverged or collapsed)")
+    axes.set_ylabel(f"validation {score}", parse_math=False)
+    axes.grid(alpha=0.3)
+    legend(figure, handles, sweep)
+    figure.savefig(path, dpi=100)

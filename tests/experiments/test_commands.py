@@ -1,0 +1,163 @@
+"""The commands, as a user types them."""
+
+import json
+
+import keras
+import numpy as np
+import pytest
+from PIL import Image
+from support import assert_close, numpy, on, reference, rows_of
+
+import keras_ssm
+from keras_ssm.cli import main
+from keras_ssm.experiments import data, protocols, reproduce, surfaces
+from keras_ssm.experiments.speed import benchmark, steppers
+
+SMALL = "--data fashion_mnist_small --train-size 16 --test-size 16 --epochs 1 --seeds 1"
+
+
+@pytest.fixture
+def command(tmp_path, capsys):
+    def run(words, status=0):
+        assert main([*words.split(), "--out", str(tmp_path)]) == status
+        return capsys.readouterr()
+
+    return run
+
+
+@on("tensorflow")
+def test_compare_learns_and_reports_a_divergence(command, tmp_path):
+    output = command("compare --optimizers ssm sgd:learning_rate=1e9 --epochs 2 --seeds 1")
+    assert "SSM at 0.05, seed 0: epoch 2/2" in output.err
+    assert "1 of 1" in output.out.splitlines()[3]
+    ssm, sgd = rows_of(tmp_path / "summary.csv")
+    assert (float(ssm["median"]) > 0.6, ssm["diverged"], sgd["diverged"]) == (True, "0", "1")
+    assert rows_of(tmp_path / "curves.csv")[1]["score"] == ssm["median"]
+    assert Image.open(tmp_path / "curves.png").format == "PNG"
+
+
+def saved(path, *layers, shape=(28, 28)):
+    keras.Sequential([keras.Input(shape), keras.layers.Flatten(), *layers]).save(path)
+    return path
+
+
+@on("torch")
+def test_model_file_with_logits_or_probabilities_gives_one_result(command, tmp_path):
+    losses = []
+    for activation, shape in ((None, (28, 28, 1)), ("softmax", (28, 28))):
+        keras.utils.set_random_seed(0)
+        path = saved(tmp_path / "m.keras", keras.layers.Dense(10, activation), shape=shape)
+        command(f"compare --model {path} --optimizers keras.adamw {SMALL}")
+        losses.append(float(rows_of(tmp_path / "curves.csv")[0]["loss"]))
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@on("torch")
+def test_model_file_that_does_not_fit_is_named(command, tmp_path):
+    dense = keras.layers.Dense
+    for path, message in (
+        (saved(tmp_path / "a.keras", dense(3)), "10 classes"),
+        (saved(tmp_path / "b.keras", dense(10), shape=(5,)), "examples of shape (5,)"),
+        (saved(tmp_path / "c.keras", keras.layers.Rescaling(1 / 255), dense(10)), "--pixels"),
+        (tmp_path / "d.keras", "does not exist"),
+    ):
+        assert message in command(f"compare --model {path}", status=2).err
+    command(f"compare --model {tmp_path}/c.keras --pixels 0-255 {SMALL}")
+    assert data.load(pixels="0-255").arrays()[0][0].max() == 255
+
+
+@on("torch")
+@pytest.mark.parametrize("name", protocols.PROTOCOLS)
+def test_reproduce(name, command, tmp_path):
+    images = np.random.default_rng(0).integers(256, size=(4, 12, 12, 3), dtype="uint8")
+    labels = np.arange(4) % 2
+    np.savez(tmp_path / "x.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    output = command(f"reproduce {name} --data {tmp_path}/x.npz --epochs 1").out
+    protocol = protocols.PROTOCOLS[name]
+    assert f"SHORTENED: 1 of {protocol.epochs} epochs" in output
+    for figure in protocol.figures:
+        assert all(f"[paper: {value}]" in output for value in figure.paper.values())
+    runs = [json.loads(path.read_text()) for path in (tmp_path / "runs").iterdir()]
+    assert len(runs) == 4 + len(protocol.thresholds)
+    assert {"Momentum", "SSM.from_paper", "SSM", "SGD"} <= {run["label"] for run in runs}
+    assert {run["settings"]["data"]["augment"] for run in runs} == {name != "mnist"}
+
+
+@on("torch")
+@pytest.mark.parametrize(("epochs", "first", "second"), [(220, 1000, 2000), (11, 50, 100)])
+def test_shortening_scales_the_rate_schedule(epochs, first, second):
+    protocol = protocols.PROTOCOLS["cifar10-resnet"]
+    schedule = reproduce.rate_schedule(protocol, epochs, steps_per_epoch=10)
+    rates = [numpy(schedule(step)) for step in (first - 1, first, second - 1, second)]
+    assert rates == pytest.approx([0.1, 0.01, 0.01, 0.0001])
+    assert protocol.figures[1].span(epochs, 220) == (first // 10 + 1, epochs)
+
+
+@on("torch")
+@pytest.mark.parametrize("name", surfaces.SURFACES)
+def test_surface_gradient_matches_finite_differences(name):
+    surface, point = surfaces.SURFACES[name], np.array([0.3, -0.7])
+    sides = [[surface.height(*(point + s * 1e-6 * axis)) for axis in np.eye(2)] for s in (1, -1)]
+    assert_close([surface.gradient(point)], [np.subtract(*sides) / 2e-6], 1e-6)
+    assert not surface.minimum or surface.height(*surface.minimum) == 0
+
+
+def test_trail_and_its_drops_match_the_reference():
+    surface = surfaces.SURFACES["rosenbrock"]
+    trail = surfaces.trace(surface, keras_ssm.SSM(0.001), 20)
+    oracles = [reference("SSM-history", x, threshold=30) for x in surface.start]
+    for point in trail.points[1:]:
+        gradient = surface.gradient(np.array([x.weight for x in oracles]))
+        assert_close(
+            [point], [[x.step(g, 0.001) for x, g in zip(oracles, gradient, strict=True)]], 1e-3
+        )
+    dropped = [[(radius <= 30).any() for radius in x.radii] for x in oracles]
+    assert trail.dropped[:-1].T.tolist() == dropped
+    assert 0 < trail.dropped.mean() < 1
+
+
+@on("torch")
+def test_surface_writes_a_gif_and_survives_an_overflow(command, tmp_path):
+    output = command("surface beale --optimizers ssm sgd:learning_rate=9 --steps 5 --gif").out
+    assert "diverged" in output
+    assert Image.open(tmp_path / "beale.gif").n_frames > 1
+    assert [row["step"] for row in rows_of(tmp_path / "beale.csv")][:6] == list("012345")
+    assert "overshoots clearly" in command("reproduce rosenbrock").out
+
+
+def test_speed_reports_every_library(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark, "_transformer", lambda *_: [(512, 512)])
+    command("speed --sizes 25m --optimizers ssm adam --rounds 1")
+    rows = rows_of(tmp_path / "speed.csv")
+    libraries = ["keras_ssm", "Keras", "optax", "torch foreach", "torch fused"]
+    assert [row["library"] for row in rows] == libraries * 2 * len(steppers.modes())
+    assert [row["state_bytes_per_weight"] for row in rows[:10]] == ["4.0"] * 5 + ["8.0"] * 5
+
+
+@pytest.mark.parametrize("name", ["ssm", "ssm-secant", "adadelta", "nadam"])
+@on("jax")
+def test_xla_needs_no_temporary_as_large_as_a_weight(name):
+    kind, settings = benchmark.ENTRIES[name].ours
+    shapes = [(256, 256)] * 2
+    problem = steppers.Problem(shapes, [np.ones(shape, "float32") for shape in shapes])
+    stepper = steppers.with_keras(getattr(keras_ssm, kind)(**settings), problem, "xla")
+    stepper.step()
+    assert stepper.peak_bytes() < 256 * 256
+
+
+@on("torch")
+def test_rounds_interleave_and_ratios_are_paired():
+    order = []
+    turns = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
+    times = benchmark.interleave(turns, 3)
+    assert "".join(order) == "abbaab"
+    assert benchmark.ratio(times["a"], times["b"])["ratio"] == round(5 / 6, 3)
+
+
+@on("torch")
+def test_speed_times_fit_steps(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(benchmark.models, "resnet", lambda: benchmark.models.lenet((32, 32, 3)))
+    command("speed --sizes fit --rounds 1")
+    libraries = [row["library"] for row in rows_of(tmp_path / "speed.csv")]
+    assert libraries == ["keras_ssm", "Keras", "SwitchMonitor on"]
+    assert "tensorflow backend" in command("speed --sizes rows-1k", status=2).err
