@@ -1,7 +1,6 @@
 """Every use of a private name of Keras or TensorFlow. tests/test_internals.py pins each one."""
 
-import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -16,18 +15,6 @@ def is_stateless() -> bool:
 def is_detached(variable: keras.Variable) -> bool:
     """Whether JAX's `fit` holds the variable's value, so that reads fail and writes are lost."""
     return variable._value is None and not is_stateless()
-
-
-def calling_wrappers() -> Iterator[keras.Optimizer]:
-    """Yield the Keras wrappers whose `build` is building an optimizer now.
-
-    Keras gives a wrapped optimizer no reference to its wrapper, so the call stack is the only link.
-    """
-    kinds = (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer)
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code.co_name == "build" and isinstance(frame.f_locals.get("self"), kinds):
-            yield frame.f_locals["self"]
 
 
 class Optimizer(keras.optimizers.Optimizer):

@@ -8,7 +8,11 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm import checks, internals, wrappers
+from keras_ssm import (
+    checks,
+    internals,
+    wrappers,  # noqa: F401 (it mends Keras's wrappers)
+)
 from keras_ssm.backends import Tensor, Variable, backend, path_of, wide
 from keras_ssm.exclusions import Exclusions
 from keras_ssm.formula import Formula
@@ -163,7 +167,9 @@ class StatefulOptimizer(internals.Optimizer):
         if isinstance(var_names, str):
             checks.refuse("var_names", var_names, "a list of strings")
         given = list(var_list or ())
-        self._exclusions = Exclusions(list(var_names or ()), [path_of(v) for v in given])
+        self._exclusions = Exclusions(
+            list(var_names or ()), [path_of(v) for v in given if v.trainable]
+        )
         self._excluded = lambda: given
 
     # Slots
@@ -185,8 +191,6 @@ class StatefulOptimizer(internals.Optimizer):
 
     def build(self, variables: Sequence[Variable]) -> None:
         """Create the slots of the rules for each of `variables`."""
-        for wrapper in internals.calling_wrappers():
-            wrappers.mend(wrapper)
         if self.built:
             return
         variables = list(variables)
@@ -199,7 +203,7 @@ class StatefulOptimizer(internals.Optimizer):
         backend.check_placement([*variables, self._batches()])
         self._ledger.check_waiting(variables)
         with backend.creating():
-            if self._exclusions:
+            if self._exclusions and variables:
                 excluded = self._exclusions.resolve(variables, self._excluded())
                 super().exclude_from_weight_decay(excluded, self._exclusions.names)
             super().build(variables)

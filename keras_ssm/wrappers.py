@@ -1,55 +1,88 @@
-"""Keras's `LossScaleOptimizer` and `MultiOptimizer`, as seen from the optimizer inside them."""
+"""Keras's `LossScaleOptimizer` and `MultiOptimizer`, made safe for the optimizers inside them.
 
+Under `mixed_float16`, `compile` wraps the optimizer unasked, and a wrapped optimizer cannot reach
+its wrapper. So importing this module patches the two classes. Around optimizers that are not ours,
+each patch does what Keras does.
+"""
+
+import functools
+import weakref
+from collections.abc import Callable
 from typing import Any
 
 import keras
+from keras.optimizers import LossScaleOptimizer, MultiOptimizer
 
 from keras_ssm import internals
 from keras_ssm.backends import backend
 
+Method = Callable[[Any, Any], Any]
+
+# Loaded values of wrappers that are not built yet.
+_waiting: weakref.WeakKeyDictionary[keras.Optimizer, dict[str, Any]] = weakref.WeakKeyDictionary()
+
 
 def unwrap(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Return the optimizers that do the work."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+    if isinstance(optimizer, LossScaleOptimizer):
         return unwrap(optimizer.inner_optimizer)
-    if isinstance(optimizer, keras.optimizers.MultiOptimizer):
+    if isinstance(optimizer, MultiOptimizer):
         return list(optimizer.optimizers)
     return [optimizer]
 
 
-def mend(wrapper: keras.Optimizer) -> None:
-    """Correct the two methods through which a wrapper would corrupt the optimizer inside it."""
-    kind = type(wrapper)
+def _ours(wrapper: keras.Optimizer) -> list[internals.Optimizer]:
+    return [x for x in unwrap(wrapper) if isinstance(x, internals.Optimizer)]
 
-    def check_finite(grads: list[Any]) -> Any:
-        # Keras asks the first replica alone, so an overflow on another would reach the weights.
-        return backend.on_all_replicas(kind.check_finite(wrapper, grads))
 
-    def load_own_variables(store: Any) -> None:
-        # Keras fills inner slots by position. Ours check and load their own entry right after.
-        ours = [x for x in unwrap(wrapper) if isinstance(x, internals.Optimizer)]
-        kept = {id(variable) for optimizer in ours for variable in optimizer.variables}
-        values = {name: store[name] for name in store.keys()}  # noqa: SIM118 (not iterable)
-        for optimizer in ours:
-            optimizer._state_is_due = bool(values)
+def _patch(kind: type, name: str, mended: Callable[[Any, Any, Method], Any]) -> None:
+    original = getattr(kind, name)
+
+    @functools.wraps(original)
+    def method(wrapper: keras.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if not _ours(wrapper):
+            return original(wrapper, *args, **kwargs)
+        (argument,) = (*args, *kwargs.values())
+        return mended(wrapper, argument, original)
+
+    setattr(kind, name, backend.plain(method))
+
+
+def _check_finite(wrapper: keras.Optimizer, grads: list[Any], original: Method) -> Any:
+    """Ask every replica. Keras asks the first, so an overflow on another reaches the weights."""
+    return backend.on_all_replicas(original(wrapper, grads))
+
+
+def _load(wrapper: keras.Optimizer, store: Any, original: Method) -> None:
+    """Load all but our state, which Keras would fill by position. Ours loads itself right after."""
+    values = {name: store[name] for name in store.keys()}  # noqa: SIM118 (not iterable)
+    for optimizer in _ours(wrapper):
+        optimizer._state_is_due = bool(values)
+    if values and not wrapper.built:
+        _waiting[wrapper] = values
+    elif len(values) != len(wrapper.variables):
+        original(wrapper, values)  # It loads nothing, and warns.
+    else:
+        kept = {id(variable) for optimizer in _ours(wrapper) for variable in optimizer.variables}
         for i, variable in enumerate(wrapper.variables):
-            if id(variable) in kept and str(i) in values:
-                values[str(i)] = variable
-        kind.load_own_variables(wrapper, values)
-
-    wrapper.load_own_variables = load_own_variables
-    if isinstance(wrapper, keras.optimizers.LossScaleOptimizer):
-        wrapper.check_finite = check_finite
+            if id(variable) not in kept:
+                backend.restore(variable, values[str(i)])
 
 
-def _forward(name: str) -> property:
-    """Return a wrapper's property for a live setting. Around other optimizers it does nothing."""
+def _build(wrapper: keras.Optimizer, variables: list[Any], original: Method) -> None:
+    """Take up state that was loaded earlier, such as the loss scale. Keras drops it."""
+    original(wrapper, variables)
+    if wrapper in _waiting:
+        wrapper.load_own_variables(_waiting.pop(wrapper))
 
-    def target(wrapper: keras.Optimizer) -> internals.Optimizer | None:
-        ours = [x for x in unwrap(wrapper) if isinstance(x, internals.Optimizer)]
-        if ours and isinstance(wrapper, keras.optimizers.MultiOptimizer):
+
+def _setting(name: str) -> property:
+    """Pass a live setting on. Without this, writing it makes an attribute that nothing reads."""
+
+    def target(wrapper: keras.Optimizer) -> keras.Optimizer | None:
+        if _ours(wrapper) and isinstance(wrapper, MultiOptimizer):
             raise AttributeError(f"Use `{name}` on one of `optimizer.optimizers`.")
-        return wrapper.inner_optimizer if ours else None
+        return wrapper.inner_optimizer if _ours(wrapper) else None
 
     def read(wrapper: keras.Optimizer) -> Any:
         if inner := target(wrapper):
@@ -67,8 +100,9 @@ def _forward(name: str) -> property:
     return property(read, write)
 
 
-# Under mixed_float16, `compile` wraps the optimizer unasked. Without these properties,
-# `model.optimizer.threshold = 10` would then set an attribute that nothing reads.
-for _kind in (keras.optimizers.LossScaleOptimizer, keras.optimizers.MultiOptimizer):
+_patch(LossScaleOptimizer, "check_finite", _check_finite)
+for _kind in (LossScaleOptimizer, MultiOptimizer):
+    _patch(_kind, "load_own_variables", _load)
+    _patch(_kind, "build", _build)
     for _name in ("momentum", "threshold"):
-        setattr(_kind, _name, _forward(_name))
+        setattr(_kind, _name, _setting(_name))

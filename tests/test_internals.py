@@ -46,19 +46,6 @@ def test_stateless_scope_and_detached_variables():
     assert not internals.is_detached(variable)
 
 
-def test_wrappers_are_on_the_stack_while_they_build():
-    found = []
-
-    class Spy(keras.optimizers.Optimizer):
-        def build(self, variables):
-            found.extend(internals.calling_wrappers())
-
-    multi = keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(Spy(0.1)))
-    scaled = keras.optimizers.LossScaleOptimizer(multi)
-    scaled.build(variables_of([np.ones(2)]))
-    assert found == [multi, scaled]
-
-
 def test_wrappers_around_other_optimizers_keep_plain_attributes():
     inner = keras.optimizers.SGD(momentum=0.5)
     wrapper = keras.optimizers.LossScaleOptimizer(inner)

@@ -146,9 +146,11 @@ def test_extreme_thresholds_are_exactly_momentum_and_sgd(name, threshold, twin):
     gradients[2] = gradients[1]  # No bend.
     gradients[3] = [0 * g for g in gradients[3]]
     gradients[8][1] *= 1e30
+    # Products with powers of two are exact, so it cannot matter which ones a compiler fuses.
     rate = keras.optimizers.schedules.PiecewiseConstantDecay([4, 5], [RATE, 0.0, RATE])
-    ours = drive(make(name, rate, threshold=threshold), start, gradients)
-    assert_same(ours, drive(make(twin, rate), start, gradients))
+    ours = drive(make(name, rate, momentum=0.5, threshold=threshold), start, gradients)
+    theirs = keras_ssm.Momentum(rate, 0.5) if twin == "Momentum" else keras_ssm.SGD(rate)
+    assert_same(ours, drive(theirs, start, gradients))
 
 
 def test_momentum_is_dropped_when_the_radius_equals_the_threshold():

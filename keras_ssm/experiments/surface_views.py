@@ -30,21 +30,34 @@ def surface(
 
 
 def rosenbrock(steps: int | None, out: Path) -> str:
-    """Rerun the paper's Rosenbrock figures. It gives no rate, and its usual 0.1 overflows."""
+    """Rerun the paper's Rosenbrock figures. It gives no rate, so the table covers several."""
     shape = SURFACES["rosenbrock"]
     steps = steps or shape.steps
-    field = {
-        protocols.MOMENTUM: optimizers.Momentum(shape.rate),
-        protocols.PAPER: optimizers.SSM.from_paper(steps, learning_rate=shape.rate),
-        protocols.DEFAULT: optimizers.SSM(shape.rate),
-        protocols.SGD: optimizers.SGD(shape.rate),
-        "SSM:curvature=gradient": optimizers.SSM(shape.rate, curvature="gradient"),
-    }
-    trails = {label: surfaces.trace(shape, x, steps) for label, x in field.items()}
     paper = {protocols.MOMENTUM: "overshoots clearly", protocols.PAPER: "overshoots slightly"}
-    rows = _write("rosenbrock", trails, False, out)
-    table = report.table([row | {"paper": paper.get(row["optimizer"], "")} for row in rows])
-    return f"rosenbrock: {steps} steps from {shape.start} at rate {shape.rate}\n\n{table}"
+    rows: dict[str, dict[str, Any]] = {}
+    for rate in (shape.rate / 4, shape.rate / 2, shape.rate, 2 * shape.rate):
+        field = {
+            protocols.MOMENTUM: optimizers.Momentum(rate),
+            protocols.PAPER: optimizers.SSM.from_paper(steps, learning_rate=rate),
+            protocols.DEFAULT: optimizers.SSM(rate),
+            protocols.SGD: optimizers.SGD(rate),
+            "SSM:curvature=gradient": optimizers.SSM(rate, curvature="gradient"),
+        }
+        trails = {label: surfaces.trace(shape, x, steps) for label, x in field.items()}
+        if rate == shape.rate:
+            _write("rosenbrock", trails, False, out)
+        for label, trail in trails.items():
+            found = surfaces.summary(shape, label, trail)
+            cell = "diverged" if trail.diverged else f"{found['rebound']} / {found['final height']}"
+            row = rows.setdefault(label, {"optimizer": label, "paper": paper.get(label, "")})
+            row[f"rate {rate:g}"] = cell
+    report.write_csv(out / "summary.csv", list(rows.values()))
+    return (
+        f"rosenbrock: {steps} steps from {shape.start}; the figure shows rate {shape.rate}\n\n"
+        f"{report.table(list(rows.values()))}\n\n"
+        "Each cell is the rebound, the most that f climbs above its lowest value so far, and the "
+        "final f."
+    )
 
 
 def _write(name: str, trails: Mapping[str, Trail], gif: bool, out: Path) -> list[dict[str, Any]]:
@@ -81,6 +94,7 @@ def _draw(
     solid.plot_surface(x, y, lift(x, y), cmap="Greys_r", alpha=0.35, rcount=40, ccount=40)
     solid.set(xlabel="x", ylabel="y", zlabel="log10(1 + f)" if shape.minimum else "f")
     solid.view_init(38, -115)
+    solid.locator_params(nbins=5)
     keys = {"start": flat.plot(*shape.start, "ks", zorder=3)[0]}
     if shape.minimum:
         keys["minimum"] = flat.plot(*shape.minimum, "k*", markersize=12, zorder=3)[0]
@@ -88,12 +102,18 @@ def _draw(
     keys["momentum dropped"] = Line2D([], [], color="black", **ring)
 
     lines: list[tuple[np.ndarray, Any, Any]] = []
-    for trail, colour in zip(trails.values(), report.colours(len(trails)), strict=True):
+    widths = np.linspace(3.2, 0.9, len(trails))  # So that paths which coincide all show.
+    for trail, colour, width in zip(
+        trails.values(), report.colours(len(trails)), widths, strict=True
+    ):
         px, py = trail.points.T
         inside = (left <= px) & (px <= right) & (bottom <= py) & (py <= top)
         xyz = np.stack([px, py, np.where(inside, lift(px, py), np.nan)])
         rings = np.where(trail.dropped.any(axis=1), xyz, np.nan)
-        for points, style in ((xyz, {"marker": ".", "markersize": 4}), (rings, ring)):
+        for points, style in (
+            (xyz, {"marker": ".", "markersize": 4, "linewidth": width}),
+            (rings, ring),
+        ):
             pair = [
                 flat.plot([], [], color=colour, **style),
                 solid.plot([], [], [], color=colour, **style),

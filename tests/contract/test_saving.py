@@ -22,6 +22,7 @@ from support import (
 )
 
 import keras_ssm
+from keras_ssm.wrappers import unwrap
 
 GOLDEN = ROOT / "tests" / "golden"
 WAYS = ["keras", "weights", "backup", "h5"] + ["checkpoint"] * (BACKEND == "tensorflow")
@@ -152,10 +153,24 @@ def test_wrappers_resume_and_do_not_fill_the_wrong_slot(wrap, tmp_path):
     source, target = trained(wrap("Adagrad")), trained(wrap("RMSprop"))
     source.save(tmp_path / "x.keras")
     assert_same(state(keras.models.load_model(tmp_path / "x.keras")), state(source))
-    before = snapshot(target.optimizer.variables)
+    before = snapshot(unwrap(target.optimizer)[0].variables)
     with pytest.raises(ValueError, match=r"sum_of_squares|another class"):
         target.load_weights(tmp_path / "x.keras")
-    assert_same(snapshot(target.optimizer.variables), before)
+    assert_same(snapshot(unwrap(target.optimizer)[0].variables), before)
+
+
+def test_wrappers_that_are_not_built_yet_keep_the_loss_scale(tmp_path):
+    def scaled():
+        inner = make("Adam")
+        return network(keras.optimizers.LossScaleOptimizer(inner, 2.0, dynamic_growth_steps=3))
+
+    source, target = scaled(), scaled()
+    fit(source, 1)
+    source.save_weights(tmp_path / "x.weights.h5")
+    target.load_weights(tmp_path / "x.weights.h5")
+    fit(source, 1), fit(target, 1)
+    assert snapshot([target.optimizer.dynamic_scale]) == [8.0]
+    assert_same(state(target), state(source))
 
 
 @pytest.mark.parametrize(
