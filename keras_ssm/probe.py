@@ -96,7 +96,7 @@ class Probe:
 
     def record(self, indices: list[int], observations: Sequence[Tensor]) -> None:
         """Add the results of `observe` for the weights at `indices`."""
-        table, count = ops.stack(list(observations)), len(indices)
+        table, count = ops.stack(list(map(backend.whole, observations))), len(indices)
         offsets = ops.convert_to_tensor(np.arange(count)[:, None] * (BINS + 1), "int32")
         cells = ops.reshape(table[:, 2:] + offsets, (-1,))
         ones = ops.ones((count * SAMPLES,), "int32")

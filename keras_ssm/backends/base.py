@@ -131,6 +131,10 @@ class Backend(abc.ABC):
         """Return whether `condition` holds on every replica."""
         return condition
 
+    def whole(self, x: Tensor) -> Tensor:
+        """Return a sharded tensor in a form that every operation accepts."""
+        return x
+
     def creating(self, beside: Variable | None = None) -> contextlib.AbstractContextManager[Any]:
         """Return the scope in which to create variables, on the device of `beside`."""
         return contextlib.nullcontext()
@@ -156,7 +160,7 @@ class Tally:
 
     def add(self, rows: list[int], counts: Tensor) -> None:
         """Add one row of `counts` to each of `rows`."""
-        self._counts[rows] += keras.ops.convert_to_numpy(counts)
+        self._counts[rows] += keras.ops.convert_to_numpy(counts).astype("int64")
 
     def take(self) -> np.ndarray:
         """Return the counters and start again from zero."""

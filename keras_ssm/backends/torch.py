@@ -50,6 +50,9 @@ class TorchBackend(Backend):
             for g, new in zip(grads, clipped, strict=True)
         ]
 
+    def whole(self, x: Tensor) -> Tensor:
+        return x.full_tensor() if hasattr(x, "full_tensor") else x
+
     def rewrite(
         self,
         function: Rewrite,

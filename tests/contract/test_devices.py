@@ -125,14 +125,19 @@ def test_mirrored_run_resumes_from_one_device(mirrored, tmp_path):
 
 @on("tensorflow")
 def test_two_worker_processes(tmp_path):
-    from worker import FEATURES
+    from tensorflow_worker import FEATURES
 
     with socket.create_server(("127.0.0.1", 0)) as a, socket.create_server(("127.0.0.1", 0)) as b:
         cluster = {"worker": [f"127.0.0.1:{x.getsockname()[1]}" for x in (a, b)]}
 
     def work(index):
         config = json.dumps({"cluster": cluster, "task": {"type": "worker", "index": index}})
-        python(ROOT / "tests" / "worker.py", tmp_path, TF_CONFIG=config, no_proxy="127.0.0.1")
+        python(
+            ROOT / "tests" / "tensorflow_worker.py",
+            tmp_path,
+            TF_CONFIG=config,
+            no_proxy="127.0.0.1",
+        )
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(work, (0, 1)))
@@ -163,3 +168,24 @@ def test_data_parallel_and_model_parallel(name):
     assert len(slots) >= 3
     for slot in slots:
         assert slot.value.addressable_shards[0].data.shape == (4, 3)
+
+
+@on("torch")
+@pytest.mark.skipif(keras.__version__.startswith("3.15"), reason="Keras 3.16 added these on torch")
+def test_torch_data_parallel_and_model_parallel(tmp_path):
+    from torch_worker import train
+
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    cluster = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "WORLD_SIZE": "2"}
+    loopback = {"GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1], "OMP_NUM_THREADS": "1"}
+
+    def work(rank):
+        python(ROOT / "tests" / "torch_worker.py", tmp_path, RANK=str(rank), **cluster, **loopback)
+
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        list(pool.map(work, (0, 1)))
+    for name in SETTINGS:
+        wanted = train(name)[1]
+        for run in ("data-0", "data-1", "model-0", "model-1"):
+            assert_close(np.load(tmp_path / f"{name}-{run}.npz").values(), wanted, 1e-4)

@@ -65,7 +65,7 @@ def problem(size: str) -> Problem:
     random = np.random.default_rng(0)
 
     def gradient(shape: tuple[int, ...]) -> np.ndarray:
-        # At this scale the default switch drops 1 to 2 percent, as it does in training.
+        # At this scale the default switch drops a few percent, as it does in training.
         return 0.0015 * random.standard_normal(shape, "float32")
 
     if size.startswith("rows-"):

@@ -1,4 +1,4 @@
-"""One of two workers on the loopback interface: `worker.py FOLDER`, with TF_CONFIG set."""
+"""One of two local workers: `tensorflow_worker.py FOLDER`, with TF_CONFIG set."""
 
 import sys
 from pathlib import Path

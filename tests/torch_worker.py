@@ -1,0 +1,38 @@
+"""One of two local workers: `torch_worker.py FOLDER`, with the variables that torchrun sets."""
+
+import os
+import sys
+from pathlib import Path
+
+import keras
+import numpy as np
+from support import SETTINGS, make, network, regression, snapshot
+
+import keras_ssm
+
+FEATURES = {"clipnorm": 0.5, "weight_decay": 0.5, "gradient_accumulation_steps": 2, "use_ema": True}
+
+
+def train(name, rows=slice(None), batch_size=4):
+    """Return the model, and its final weights followed by the monitor's shares."""
+    model, x, y = network(make(name, **FEATURES)), *regression()
+    callbacks = [keras_ssm.SwitchMonitor()] if "SSM" in name else []
+    history = model.fit(
+        x[rows], y[rows], batch_size, epochs=2, shuffle=False, verbose=0, callbacks=callbacks
+    ).history
+    return model, [*snapshot(model.weights), history.get("momentum_dropped", [])]
+
+
+if __name__ == "__main__":
+    folder, rank = Path(sys.argv[1]), int(os.environ["RANK"])
+    keras.distribution.initialize()
+    layout = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["batch", "model"]))
+    layout[".*hidden.*kernel"] = (None, "model")
+    for name in SETTINGS:
+        with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
+            np.savez(folder / f"{name}-data-{rank}.npz", *train(name, slice(rank, None, 2), 2)[1])
+        with keras.distribution.ModelParallel(layout_map=layout, auto_shard_dataset=False).scope():
+            model, result = train(name)
+            np.savez(folder / f"{name}-model-{rank}.npz", *result)
+            slots = [x.value for x in model.optimizer.variables if x.shape == (4, 6)]
+            assert {x.to_local().shape for x in slots} == {(4, 3)}
