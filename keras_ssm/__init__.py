@@ -12,7 +12,7 @@ def _is_command() -> bool:
     program = sys.argv[0] if sys.argv else ""
     if program == "-m":
         return sys.orig_argv[-len(sys.argv)].removeprefix("-m") == __name__
-    return Path(program).stem == "keras-ssm"
+    return Path(program).name in ("keras-ssm", "keras-ssm.exe")
 
 
 # Importing the package must register the classes, or `load_model` would not find them. Only the

@@ -148,6 +148,10 @@ def parser() -> argparse.ArgumentParser:
 def _compare(args: argparse.Namespace) -> str:
     from keras_ssm.experiments import classifiers, comparison, data, names
 
+    if args.learning_rate and any("learning_rate=" in name for name in args.optimizers):
+        raise ValueError("Give the rate with --learning-rate or as learning_rate=, not both.")
+    if args.mixed_precision and args.model.endswith(".keras"):
+        raise ValueError("A model file keeps its own dtypes, so --mixed-precision cannot apply.")
     field = names.parse_all(args.optimizers)
     pixels = args.pixels or "standardised"
     loaded = data.load(args.data, image_size=args.image_size, pixels=pixels, augment=args.augment)

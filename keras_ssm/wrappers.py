@@ -71,7 +71,8 @@ def _load(wrapper: keras.Optimizer, store: Any, original: Method) -> None:
 
 def _build(wrapper: keras.Optimizer, variables: list[Any], original: Method) -> None:
     """Take up state that was loaded earlier, such as the loss scale. Keras drops it."""
-    original(wrapper, variables)
+    with backend.creating():  # Keras 3.15 cannot create them while it traces a mirrored step.
+        original(wrapper, variables)
     if wrapper in _waiting:
         wrapper.load_own_variables(_waiting.pop(wrapper))
 

@@ -86,7 +86,7 @@ def test_keras_file_continues_on_another_backend(runs, tmp_path):
     folder, finals = runs
     for name in SETTINGS:
         shutil.copy(folder / f"{name}.keras", tmp_path)
-    other = {"tensorflow": "jax", "jax": "torch", "torch": "tensorflow"}[BACKEND]
+    other = {"tensorflow": "torch", "jax": "tensorflow", "torch": "jax"}[BACKEND]
     python(ROOT / "tests" / "resume.py", tmp_path, "keras", KERAS_BACKEND=other)
     for name in SETTINGS:
         assert_close(arrays(tmp_path / f"{name}-keras.npz"), finals[name], 1e-4)

@@ -60,6 +60,8 @@ def test_model_file_that_does_not_fit_is_named(command, tmp_path):
         (saved(tmp_path / "b.keras", dense(10), shape=(5,)), "examples of shape (5,)"),
         (saved(tmp_path / "c.keras", keras.layers.Rescaling(1 / 255), dense(10)), "--pixels"),
         (tmp_path / "d.keras", "does not exist"),
+        ("a.keras --mixed-precision", "keeps its own dtypes"),
+        ("lenet --optimizers sgd:learning_rate=1 --learning-rate 2", "not both"),
     ):
         assert message in command(f"compare --model {path}", status=2).err
     command(f"compare --model {tmp_path}/c.keras --pixels 0-255 {SMALL}")

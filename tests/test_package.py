@@ -1,0 +1,103 @@
+"""What importing and installing the package gives."""
+
+import os
+import re
+import shutil
+import sys
+import zipfile
+
+import pytest
+from support import ROOT, on, python
+
+from keras_ssm import cli
+
+WITHOUT = """
+import sys
+sys.modules.update(dict.fromkeys({blocked!r}))
+"""
+
+
+@on("tensorflow")
+@pytest.mark.parametrize("words", [["--help"], ["compare", "--help"]])
+def test_help_imports_no_backend(words):
+    script = os.path.join(os.path.dirname(sys.executable), "keras-ssm")
+    for command in (["-m", "keras_ssm"], [script]):
+        result = python("-X", "importtime", *command, *words)
+        assert "usage: keras-ssm" in result.stdout
+        assert not re.search(r"\| +(keras|tensorflow|numpy)$", result.stderr, re.M)
+
+
+@on("jax", "torch")
+def test_other_backends_need_no_tensorflow(tmp_path):
+    program = WITHOUT.format(blocked=["tensorflow"]) + (
+        "import keras_ssm\n"
+        "assert 'keras_ssm.experiments' not in sys.modules\n"
+        "from keras_ssm.cli import main\n"
+        "sys.exit(main('compare --optimizers ssm --epochs 1 --seeds 1 --train-size 128 "
+        "--test-size 64 --augment'.split()))"
+    )
+    assert "| SSM" in python("-c", program, cwd=tmp_path).stdout
+
+
+@on("torch")
+def test_importing_the_package_alone_lets_keras_load_a_file():
+    path = ROOT / "tests" / "golden" / "format-1" / "Adam.keras"
+    program = WITHOUT.format(blocked=["tensorflow"]) + (
+        f"import keras_ssm, keras; print(type(keras.saving.load_model({str(path)!r}).optimizer))"
+    )
+    assert "keras_ssm.optimizers.Adam" in python("-c", program).stdout
+
+
+@on("tensorflow")
+def test_wheel_runs_outside_the_checkout(tmp_path):
+    source = tmp_path / "source"
+    shutil.copytree(ROOT / "keras_ssm", source / "keras_ssm")
+    for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
+        shutil.copy(ROOT / name, source)
+    python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
+    site = tmp_path / "site"
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(site)
+    assert (site / "keras_ssm" / "py.typed").exists()
+    assert (site / "keras_ssm/experiments/assets/FASHION_MNIST_LICENSE.txt").exists()
+    words = [
+        "compare",
+        "--optimizers",
+        "ssm",
+        "--epochs",
+        "1",
+        "--seeds",
+        "1",
+        "--train-size",
+        "128",
+        "--test-size",
+        "64",
+    ]
+    assert "| SSM" in python("-m", "keras_ssm", *words, cwd=site).stdout
+    assert (site / "results" / "compare" / "curves.png").exists()
+
+
+@on("tensorflow")
+def test_names_in_the_parser_are_those_of_the_experiments():
+    from keras_ssm.experiments import protocols, surfaces
+    from keras_ssm.experiments.speed import benchmark
+
+    assert set(cli.EXPERIMENTS) == {"rosenbrock", *protocols.PROTOCOLS}
+    assert set(cli.SURFACES) == set(surfaces.SURFACES)
+    assert set(cli.TIMED) == set(benchmark.ENTRIES)
+
+
+@on("tensorflow")
+def test_every_yes_in_the_feature_table_names_a_test_for_that_backend():
+    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
+    page = (ROOT / "docs" / "features.md").read_text(encoding="utf-8")
+    rows = [line.split("|")[2:6] for line in page.splitlines() if "| yes" in line]
+    assert len(rows) > 20
+    for *answers, tests in rows:
+        covered = set()
+        for name in re.findall(r"`(test_\w+)`", tests):
+            found = re.search(rf"((?:^@.*\n)*)^def {name}\(", sources, re.M)
+            assert found, name
+            marks = re.search(r"@on\((.*)\)", found[1])
+            covered |= set(re.findall(r"\w+", marks[1] if marks else "tensorflow jax torch"))
+        claimed = zip(("tensorflow", "jax", "torch"), answers, strict=True)
+        assert {backend for backend, x in claimed if "yes" in x} <= covered, tests
