@@ -42,6 +42,10 @@ class Backend(abc.ABC):
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         """Select from `x` or `y`, of which one may be a Python number."""
 
+    def add_product(self, total: Tensor, x: Tensor, y: Tensor, sign: int = 1) -> Tensor:
+        """Return `total ± x * y` in one pass, where `total` may be a Python number."""
+        return total + x * y if sign > 0 else total - x * y
+
     def exceeds(self, x: Tensor, y: Tensor) -> Tensor:
         """Return a mask for `masked` that holds where `x > y`. It may overwrite `x`."""
         return x > y

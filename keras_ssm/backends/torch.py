@@ -10,7 +10,7 @@ from keras_ssm import internals
 from keras_ssm.backends.base import Backend, Rewrite, Tensor, Variable, wide
 
 # Elements per piece. Smaller pieces pay more for Python, larger ones spill out of the cache.
-PIECE = 3 << 16
+PIECE = 1 << 17
 
 
 class TorchBackend(Backend):
@@ -19,6 +19,10 @@ class TorchBackend(Backend):
 
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return torch.where(condition, x, y)
+
+    def add_product(self, total: Tensor, x: Tensor, y: Tensor, sign: int = 1) -> Tensor:
+        total = total if torch.is_tensor(total) else x.new_full((), total)
+        return torch.addcmul(total, x, y, value=sign)
 
     # On a CPU, torch is several times slower on booleans than on a mask of zeros and ones.
 

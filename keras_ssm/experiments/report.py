@@ -81,7 +81,7 @@ def colours(count: int) -> list[Any]:
 
 def legend(figure: Figure, handles: Sequence[Any], labels: Iterable[str]) -> None:
     """Put a legend at the right, showing each label exactly as it is."""
-    drawn = figure.legend(handles, ["." for _ in handles], loc="outside right upper")
+    drawn = figure.legend(handles, ["." for _ in handles], loc="outside right center")
     for text, label in zip(drawn.get_texts(), labels, strict=True):
         text.set(text=label, parse_math=False)
 
@@ -101,7 +101,9 @@ def plot_curves(path: Path, groups: Groups, title: str, score: str) -> None:
         handles.append(line)
     scores.set_ylabel(score, parse_math=False)
     losses.set_ylabel("training loss")
-    if any((record.curve("train_loss") > 0).any() for runs in groups.values() for record in runs):
+    drawn = np.concatenate([x.curve("train_loss") for runs in groups.values() for x in runs])
+    drawn = drawn[np.isfinite(drawn)]
+    if len(drawn) and drawn.max() > 10 * drawn.min() > 0:
         losses.set_yscale("log")
     for axes in (scores, losses):
         axes.set_xlabel("epoch")

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from keras_ssm import checks
-from keras_ssm.backends import Tensor
+from keras_ssm.backends import Tensor, backend
 from keras_ssm.rules.base import FirstMoment, State, Step, register
 
 
@@ -40,8 +40,7 @@ class Velocity(FirstMoment):
         return {"velocity": 0.0}
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        velocity = self.momentum * state["velocity"]
-        velocity += step.rate * gradient
+        velocity = backend.add_product(self.momentum * state["velocity"], step.rate, gradient)
         return velocity, {"velocity": velocity}
 
 

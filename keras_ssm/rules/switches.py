@@ -53,7 +53,7 @@ class Radius(Switch):
         return backend.sqrt(q) / abs(ratio)
 
     def _unit(self, step: Step) -> Tensor:
-        """Return the factor in the change that `_terms` forms: `ηg − u` is η times the bend."""
+        """Return the factor in the change that `_terms` forms: `u − ηg` is η times the bend."""
         return step.rate if self.curvature == "history" else 1.0
 
     def _over_threshold(self, unit: Tensor) -> Tensor:
@@ -66,12 +66,10 @@ class Radius(Switch):
     ) -> tuple[Tensor, Tensor]:
         """Return `q = 1 + g²` and, up to its sign, `(bend / q) · (unit / factor)`."""
         if self.curvature == "history":
-            change = step.rate * gradient
-            change -= velocity
+            change = backend.add_product(velocity, step.rate, gradient, sign=-1)
         else:
             change = gradient - state["previous_gradient"]
-        q = gradient * gradient
-        q += 1
+        q = backend.add_product(1.0, gradient, gradient)
         divisor = factor * q
         if self.curvature == "secant":
             divisor *= velocity

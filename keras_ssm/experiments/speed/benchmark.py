@@ -125,6 +125,19 @@ def _contestants(entry: Entry, task: Problem, mode: str, others: bool) -> dict[s
     return {name: stepper for name, stepper in found.items() if stepper}
 
 
+def _first_steps(field: Mapping[str, Stepper]) -> dict[str, float]:
+    """Time each first step. Keras's Adadelta, for one, cannot take sparse rows under XLA."""
+    seconds = {}
+    for who, stepper in field.items():
+        try:
+            seconds[who] = _seconds(stepper.step)
+        except Exception as error:
+            if who in (OURS, "copy"):
+                raise
+            print(f"  {who} is left out: it raised {type(error).__name__}", file=sys.stderr)
+    return seconds
+
+
 def _updates(size: str, names: Sequence[str], rounds: int, others: bool) -> Iterator[report.Row]:
     task = problem(size)
     dense = task.rows is None
@@ -135,7 +148,8 @@ def _updates(size: str, names: Sequence[str], rounds: int, others: bool) -> Iter
         for name in names:
             print(f"{size}, {mode}: {name}", file=sys.stderr, flush=True)
             field = _contestants(ENTRIES[name], task, mode, others)
-            first = {who: _seconds(stepper.step) for who, stepper in (field | copy).items()}
+            first = _first_steps(field | copy)
+            field = {who: stepper for who, stepper in field.items() if who in first}
             turns = {who: functools.partial(_turn, x) for who, x in (field | copy).items()}
             times = interleave(turns, rounds)
             for who, stepper in field.items():
