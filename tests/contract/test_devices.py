@@ -7,6 +7,7 @@ import socket
 import keras
 import numpy as np
 import pytest
+from resume import state
 from support import (
     ROOT,
     SETTINGS,
@@ -40,10 +41,6 @@ def trained(name):
     model.get_layer("out").bias.constraint = keras.constraints.NonNeg()
     fit(model)
     return model
-
-
-def state(model):
-    return snapshot(model.weights + model.optimizer.variables)
 
 
 def assert_mirrored(variables):
