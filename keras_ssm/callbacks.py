@@ -96,7 +96,7 @@ class SwitchMonitor(keras.callbacks.Callback):
             total.share,
             {layer: counts.share for layer, counts in layers.items()},
             {q: total.quantile(q) for q in self.quantiles},
-            _advice(total),
+            _advice(total, all(_is_auto(optimizer) for optimizer, _ in self._probes)),
         )
         self.reports.append(report)
         if logs is not None:
@@ -123,14 +123,21 @@ class SwitchMonitor(keras.callbacks.Callback):
         return figure
 
 
-def _advice(counts: Counts) -> str | None:
-    if not counts.moving or STUCK_ON <= counts.share <= STUCK_OFF:
+def _is_auto(optimizer: Composed) -> bool:
+    return getattr(optimizer, "threshold", None) == "auto"
+
+
+def _advice(counts: Counts, auto: bool) -> str | None:
+    # At a low rate, "auto" is meant to keep all momentum.
+    if not counts.moving or (0 if auto else STUCK_ON) <= counts.share <= STUCK_OFF:
         return None
     if counts.share < STUCK_ON:
         state = "stuck on: it keeps nearly all momentum, so SSM is just Momentum"
     else:
         state = "stuck off: it drops nearly all momentum, so SSM is just SGD"
     advice = f"The switch is {state}."
+    if auto:
+        return f"{advice} A lower learning rate would keep more."
     if math.isnan(threshold := counts.quantile(SUGGESTED_SHARE)):
         return advice
     return f"{advice} threshold={threshold:.3g} would have dropped about {SUGGESTED_SHARE:.0%}."

@@ -8,6 +8,7 @@ from typing import Any
 import keras
 
 from keras_ssm.backends import Tensor, Variable, backend, is_trained, wide
+from keras_ssm.backends.base import Rewrite
 from keras_ssm.formula import Formula
 from keras_ssm.probe import Probe
 from keras_ssm.rules import FirstMoment, Gradient, One, SecondMoment, Step, Switch
@@ -24,18 +25,26 @@ class _Plan:
     def __init__(self, formula: Formula, scalars: Scalars, dtype: str) -> None:
         values = {name: backend.cast(value, dtype) for name, value in scalars.items()}
         self.formula = formula.bind(values)
-        self.step = Step(values["learning_rate"], values["iteration"])
-        self.advance = backend.reusable(self._advance)
-        self._slots = list(formula.slots())
+        self._step = Step(values["learning_rate"], values["iteration"])
+        self._shared = backend.reusable(functools.partial(self._advance, self._step))
+        self._slots, self._indexed = list(formula.slots()), formula.indexed
 
-    def _advance(self, weight: Tensor, *tensors: Tensor) -> list[Tensor]:
+    def step(self, index: int) -> Step:
+        """Return what the rules see for the weight at `index`."""
+        return dataclasses.replace(self._step, index=index) if self._indexed else self._step
+
+    def advance(self, index: int) -> Rewrite:
+        """Return the map from that weight, its slots and its gradient to the new values."""
+        return functools.partial(self._advance, self.step(index)) if self._indexed else self._shared
+
+    def _advance(self, step: Step, weight: Tensor, *tensors: Tensor) -> list[Tensor]:
         *slots, gradient = tensors
         state = dict(zip(self._slots, slots, strict=True))
-        weight, new = self.formula(weight, state, gradient, self.step)
+        weight, new = self.formula(weight, state, gradient, step)
         return [weight, *(new[name] for name in self._slots)]
 
     def decay(self, weight_decay: float, weight: Tensor) -> list[Tensor]:
-        weight -= self.step.once("decay", lambda: self.step.rate * weight_decay) * weight
+        weight -= self._step.once("decay", lambda: self._step.rate * weight_decay) * weight
         return [weight]
 
 
@@ -120,7 +129,8 @@ class Composed(StatefulOptimizer):
             plans = _Plans(self._formula, self._scalars() | {"learning_rate": learning_rate})
             gradient = backend.gradient(gradient, variable, self._formula.sparse)
         plan, state = plans[wide(variable.dtype)], [variable, *self._slots(variable).values()]
-        backend.rewrite(plan.advance, state, [gradient], plan.formula.elementwise)
+        advance = plan.advance(self._index(variable))
+        backend.rewrite(advance, state, [gradient], plan.formula.elementwise)
 
     @backend.plain
     def apply(self, grads: Sequence[Any], trainable_variables: Any = None) -> None:
@@ -238,7 +248,9 @@ class Composed(StatefulOptimizer):
     def _observe(self, weights: list[Variable], grads: list[Tensor], scalars: Scalars) -> list[Any]:
         plans = _Plans(self._formula, scalars)
         return [
-            Probe.observe(plan.formula, plan.step, self._slots(weight), gradient)
+            Probe.observe(
+                plan.formula, plan.step(self._index(weight)), self._slots(weight), gradient
+            )
             for weight, gradient in zip(weights, grads, strict=True)
             for plan in [plans[wide(weight.dtype)]]
         ]

@@ -41,6 +41,10 @@ class Formula:
         return all(rule.elementwise for rule in self.rules)
 
     @property
+    def indexed(self) -> bool:
+        return any(rule.indexed for rule in self.rules)
+
+    @property
     def sparse(self) -> bool:
         return self.elementwise and all(rule.sparse for rule in self.rules)
 

@@ -1,8 +1,9 @@
 """An optimizer's state by name, and the rules for saving and loading it.
 
-Format 1 has the scalars `format`, `iteration`, `learning_rate` and one for each live setting (the
+It has the scalars `format`, `iteration`, `learning_rate` and one for each live setting (the
 last two kinds unless scheduled), and an array `<index of the weight>.<slot>` for every slot.
-State saved before the slots existed has the marker `unbuilt` in their place.
+State saved before the slots existed has the marker `unbuilt` in their place. Format 2 lets a
+setting hold the number of a word, such as −1 for "auto", so format 1 opens as it is.
 """
 
 import functools
@@ -16,7 +17,7 @@ import numpy as np
 
 from keras_ssm.backends import Variable, backend, is_trained
 
-FORMAT = 1
+FORMAT = 2
 Shapes = Mapping[str, Sequence[int]]
 
 

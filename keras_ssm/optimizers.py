@@ -155,10 +155,12 @@ class NAdam(_AdamLike):
 class SSM(_Preset):
     """Momentum SGD that drops a coordinate's momentum where the loss bends sharply.
 
-    `keep = (1 + g²)^1.5 / bend > threshold`, `u ← γ·keep·u + ηg`, `θ ← θ − u`.
+    `u ← γ·keep·u + ηg` and `θ ← θ − u`. By default, `keep = η·bend < 0.002`. With a number as the
+    threshold, `keep = (1 + g²)^1.5 / bend > threshold`.
 
     After Wen, Yang, Zhang and Zhang, "Deep Learning and Optimization Algorithm Based on Momentum
-    Separation", Computer Simulation 2022(2). The estimates of `bend` are our reconstruction.
+    Separation", Computer Simulation 2022(2). The estimates of `bend` are our reconstruction, and
+    `"auto"` is our addition.
 
     Example:
         ```python
@@ -168,8 +170,10 @@ class SSM(_Preset):
     Args:
         learning_rate: η.
         momentum: γ in [0, 1], or a Keras schedule. A number can be set during training.
-        threshold: The radius at or below which momentum is dropped, or a Keras schedule. A number
-            can be set during training. 0 gives `Momentum` and `inf` gives `SGD`.
+        threshold: `"auto"`, which follows the rate and so the scale of the loss; or the radius at
+            or below which momentum is dropped, as a number or a Keras schedule. 0 gives `Momentum`
+            and `inf` gives `SGD`. `"auto"` or a number can be set during training. The default is
+            `"auto"` for `"history"`, and 30 for the other estimates, which take no `"auto"`.
         curvature: The estimate of `bend`: `"history"` is `|g − u/η|` and needs no second slot,
             `"gradient"` is `|g − g_prev|`, and `"secant"` is `|g − g_prev| / |u|`.
     """
@@ -178,7 +182,7 @@ class SSM(_Preset):
         self,
         learning_rate: Any = 0.05,
         momentum: Any = 0.9,
-        threshold: Any = 30.0,
+        threshold: Any = None,
         curvature: str = "history",
         **kwargs: Any,
     ) -> None:

@@ -17,7 +17,7 @@ from keras_ssm.backends import Tensor, Variable, backend, path_of, wide
 from keras_ssm.exclusions import Exclusions
 from keras_ssm.formula import Formula
 from keras_ssm.ledger import Ledger
-from keras_ssm.rules.base import Rule, Schedule
+from keras_ssm.rules.base import LIVE_SETTINGS, Rule, Schedule
 
 # A compiled step holds these as constants. Those that make slots are fixed from the start.
 _FIXED = ("use_ema", "gradient_accumulation_steps", "first", "second", "switch")
@@ -63,9 +63,10 @@ class StatefulOptimizer(internals.Optimizer):
             self._ledger.scalars["learning_rate"] = rate
         for rule in formula.rules:
             for name in rule.live:
-                if not isinstance(value := getattr(rule, name), Schedule):
+                if not isinstance(getattr(rule, name), Schedule):
+                    start = keras.initializers.Constant(rule.encoded(name))
                     self._ledger.scalars[name] = self.add_variable(
-                        (), keras.initializers.Constant(value), keras.config.floatx(), name=name
+                        (), start, keras.config.floatx(), name=name
                     )
         self._formula = formula
 
@@ -75,7 +76,9 @@ class StatefulOptimizer(internals.Optimizer):
         rule = self._rule_with(name)
         if rule is None:
             raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
-        return self._number(self._live_value(rule, name)) if name in rule.live else vars(rule)[name]
+        if name in rule.live:
+            return rule.decode(name, self._number(self._live_value(rule, name)))
+        return vars(rule)[name]
 
     def __setattr__(self, name: str, value: Any) -> None:
         rule = self._rule_with(name)
@@ -85,7 +88,7 @@ class StatefulOptimizer(internals.Optimizer):
             return super().__setattr__(name, value)
         if name == "learning_rate":
             return self._set_rate(value)
-        if not rule and name in ("momentum", "threshold"):
+        if not rule and name in LIVE_SETTINGS:
             raise AttributeError(f"{type(self).__name__} has no setting `{name}`.")
         if rule or name in _FIXED or (self.built and name in _FIXED_ONCE_BUILT):
             if value != getattr(self, name):
@@ -118,7 +121,7 @@ class StatefulOptimizer(internals.Optimizer):
             )
         if keras.ops.is_tensor(value):
             value = self._number(value)
-        self._attached(name).assign(getattr(dataclasses.replace(rule, **{name: value}), name))
+        self._attached(name).assign(dataclasses.replace(rule, **{name: value}).encoded(name))
 
     def _set_rate(self, value: Any) -> None:
         variable = self._rate_variable()

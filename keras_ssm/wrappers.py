@@ -15,6 +15,7 @@ from keras.optimizers import LossScaleOptimizer, MultiOptimizer
 
 from keras_ssm import internals
 from keras_ssm.backends import backend
+from keras_ssm.rules.base import LIVE_SETTINGS
 
 Method = Callable[[Any, Any], Any]
 
@@ -105,5 +106,5 @@ _patch(LossScaleOptimizer, "check_finite", _check_finite)
 for _kind in (LossScaleOptimizer, MultiOptimizer):
     _patch(_kind, "load_own_variables", _load)
     _patch(_kind, "build", _build)
-    for _name in ("momentum", "threshold"):
+    for _name in LIVE_SETTINGS:
         setattr(_kind, _name, _setting(_name))

@@ -21,7 +21,7 @@ class Reference:
         self.weight = np.array(weight, "float64")
         self.a = self.b = self.previous = np.zeros_like(self.weight)
         self.t = 0
-        self.radii = []  # Of the coordinates that had momentum, for each step.
+        self.radii, self.kept = [], []  # Of the coordinates that had momentum, for each step.
 
     def step(self, gradient, rate):
         self.t += 1
@@ -40,9 +40,14 @@ class Reference:
         return s["momentum"] * self.momentum(g, rate, s) + rate * g
 
     def ssm(self, g, rate, s):
-        found = radius(s["curvature"], g, self.previous, self.a, rate)
+        found, auto = (
+            radius(s["curvature"], g, self.previous, self.a, rate),
+            s["threshold"] == "auto",
+        )
+        keep = np.abs(rate * g - self.a) < 0.002 if auto else found > s["threshold"]
         self.radii.append(np.asarray(found)[np.asarray(self.a != 0)])
-        self.a, self.previous = self.a * (found > s["threshold"]), g
+        self.kept.append(np.asarray(keep)[np.asarray(self.a != 0)])
+        self.a, self.previous = self.a * keep, g
         return self.momentum(g, rate, s)
 
     def adagrad(self, g, rate, s):

@@ -28,10 +28,11 @@ CLASSICS = {
     "NAdam": ADAM,
 }
 # With gradients near 1, these thresholds keep some momentum and drop some.
-SWITCHED = {
+FIXED = {
     f"SSM-{curvature}": {"momentum": 0.9, "threshold": threshold, "curvature": curvature}
     for curvature, threshold in (("history", 2.0), ("gradient", 2.0), ("secant", 0.25))
 }
+SWITCHED = FIXED | {"SSM-auto": {"momentum": 0.9, "threshold": "auto", "curvature": "history"}}
 SETTINGS = CLASSICS | SWITCHED
 every_optimizer = pytest.mark.parametrize("name", SETTINGS)
 every_switch = pytest.mark.parametrize("name", SWITCHED)
@@ -39,8 +40,14 @@ on = pytest.mark.backends
 SHAPES = ((6, 3), (3,))
 
 
-def make(name, /, learning_rate=RATE, **changes):
-    return getattr(keras_ssm, name.split("-")[0])(learning_rate, **SETTINGS[name] | changes)
+def rate_of(name):
+    """Return the tests' rate. At `RATE`, "auto" would drop nearly all momentum."""
+    return RATE / 64 if name == "SSM-auto" else RATE
+
+
+def make(name, /, learning_rate=None, **changes):
+    rate = rate_of(name) if learning_rate is None else learning_rate
+    return getattr(keras_ssm, name.split("-")[0])(rate, **SETTINGS[name] | changes)
 
 
 def reference(name, weight, **changes):
@@ -107,7 +114,7 @@ def expected(name, start, gradients, rates=None, decay=None, **changes):
     """Return the float64 reference's weights. `decay` has one weight decay for each weight."""
     references = [reference(name, weight, **changes) for weight in start]
     for t, step in enumerate(gradients):
-        rate = RATE if rates is None else rates[t]
+        rate = rate_of(name) if rates is None else rates[t]
         for i, (one, gradient) in enumerate(zip(references, step, strict=True)):
             if gradient is not None:
                 one.weight = one.weight * (1 - rate * (decay[i] if decay else 0))
@@ -162,7 +169,7 @@ def fit_by_hand(name, steps=8, batch_size=4, before_step=None, **changes):
     x, y = (array.astype("float64") for array in regression())
     references = [reference(name, weight, **changes) for weight in network().get_weights()]
     for t in range(steps):
-        rate = before_step(t, references) if before_step else RATE
+        rate = before_step(t, references) if before_step else rate_of(name)
         rows = slice(t * batch_size % len(x), t * batch_size % len(x) + batch_size)
         hidden = np.tanh(x[rows] @ references[0].weight + references[1].weight)
         error = 2 * (hidden @ references[2].weight + references[3].weight - y[rows]) / y[rows].size

@@ -44,6 +44,8 @@ SCHEDULE = keras.optimizers.schedules.ExponentialDecay(0.5, 10, 0.5)
         ("Adam", "beta_1", 1, "[0, 1)"),
         ("NAdam", "beta_2", -0.1, "[0, 1)"),
         ("SSM", "threshold", -1, "[0, inf]"),
+        ("SSM", "threshold", "Auto", "'auto'"),
+        ("SSM", "momentum", "auto", "[0, 1] or a Keras schedule"),
         ("SSM", "threshold", math.nan, "schedule"),
         ("SSM", "curvature", "hessian", "'history', 'gradient', 'secant'"),
         ("SSM", "clipnorm", -1.0, "(0, inf)"),

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from reference import radius
 from support import (
     CLASSICS,
+    FIXED,
     RATE,
     SWITCHED,
     assert_close,
@@ -109,7 +110,7 @@ def test_default_rates():
         assert getattr(keras_ssm, name)().get_config()["learning_rate"] == rates.get(name, 0.01)
     ssm = keras_ssm.SSM()
     settings = (ssm.get_config()["learning_rate"], ssm.momentum, ssm.threshold, ssm.curvature)
-    assert settings == (0.05, 0.9, 30.0, "history")
+    assert settings == (0.05, 0.9, "auto", "history")
 
 
 @pytest.mark.parametrize(
@@ -129,13 +130,13 @@ def test_settings_reach_the_formula(name, settings):
     assert_close(ours, expected(name, start, gradients, **settings))
 
 
-@every_switch
+@pytest.mark.parametrize("name", FIXED)
 def test_ssm_matches_the_reference_while_the_switch_acts(name):
     start, gradients = draw(len(RATES), [(8, 8)])
     oracle = reference(name, start[0])
     for rate, (gradient,) in zip(RATES, gradients, strict=True):
         oracle.step(gradient, rate)
-    assert 0.2 < np.mean(np.concatenate(oracle.radii) > SWITCHED[name]["threshold"]) < 0.8
+    assert 0.2 < np.concatenate(oracle.kept).mean() < 0.8
     assert_close(with_keras(make(name), start, gradients), [oracle.weight])
 
 
@@ -159,7 +160,7 @@ def test_momentum_is_dropped_when_the_radius_equals_the_threshold():
     assert_same(drive(optimizer, [np.zeros(2)], gradients), [[-0.5, -0.375]])
 
 
-@every_switch
+@pytest.mark.parametrize("name", FIXED)
 def test_switch_is_right_from_tiny_to_huge_gradients(name):
     """After one step on g1, the step on g2 shows whether the momentum stayed."""
     size, curvature = 64, SWITCHED[name]["curvature"]

@@ -11,12 +11,19 @@ from support import SETTINGS, make, network, regression, snapshot
 import keras_ssm
 
 FEATURES = {"clipnorm": 0.5, "weight_decay": 0.5, "gradient_accumulation_steps": 2, "use_ema": True}
+SWITCHES = {"Sign": keras_ssm.rules.Sign(), "Random": keras_ssm.rules.Random(0.5)}
+NAMES = [*SETTINGS, *SWITCHES]
 
 
 def train(name, rows=slice(None), batch_size=4):
     """Return the model, and its final weights followed by the monitor's shares."""
-    model, x, y = network(make(name, **FEATURES)), *regression()
-    callbacks = [keras_ssm.SwitchMonitor()] if "SSM" in name else []
+    if name in SWITCHES:
+        velocity = keras_ssm.rules.Velocity()
+        optimizer = keras_ssm.Composed(0.1, velocity, switch=SWITCHES[name], **FEATURES)
+    else:
+        optimizer = make(name, **FEATURES)
+    model, x, y = network(optimizer), *regression()
+    callbacks = [keras_ssm.SwitchMonitor()] if optimizer.switch else []
     history = model.fit(
         x[rows], y[rows], batch_size, epochs=2, shuffle=False, verbose=0, callbacks=callbacks
     ).history
@@ -28,7 +35,7 @@ if __name__ == "__main__":
     keras.distribution.initialize()
     layout = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["batch", "model"]))
     layout[".*hidden.*kernel"] = (None, "model")
-    for name in SETTINGS:
+    for name in NAMES:
         with keras.distribution.DataParallel(auto_shard_dataset=False).scope():
             np.savez(folder / f"{name}-data-{rank}.npz", *train(name, slice(rank, None, 2), 2)[1])
         with keras.distribution.ModelParallel(layout_map=layout, auto_shard_dataset=False).scope():

@@ -55,6 +55,10 @@ class Backend(abc.ABC):
         return self.where(mask, x, 0.0)
 
     @abc.abstractmethod
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        """Return draws from [0, 1) that two seeds fix. `keras.random` takes no tensor as a seed."""
+
+    @abc.abstractmethod
     def cast(self, x: Any, dtype: str) -> Tensor:
         """Return a number, tensor or variable as a dense tensor of `dtype`."""
 

@@ -20,6 +20,10 @@ class JaxBackend(Backend):
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return jnp.where(condition, x, y)
 
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        key = jax.random.fold_in(jax.random.key(stream), count.astype("uint32"))
+        return jax.random.uniform(key, like.shape, like.dtype)
+
     def cast(self, x: Any, dtype: str) -> Tensor:
         return jnp.asarray(x.value if isinstance(x, keras.Variable) else x, dtype)
 

@@ -36,6 +36,10 @@ class TensorFlowBackend(Backend):
         dtype = (x if tf.is_tensor(x) else y).dtype
         return tf.where(condition, tf.convert_to_tensor(x, dtype), tf.convert_to_tensor(y, dtype))
 
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        seed = tf.stack([stream, tf.cast(count, "int32")])
+        return tf.random.stateless_uniform(like.shape, seed, dtype=like.dtype, alg="philox")
+
     def cast(self, x: Any, dtype: str) -> Tensor:
         return tf.cast(tf.convert_to_tensor(_native(x), dtype_hint=dtype), dtype)
 

@@ -32,6 +32,15 @@ class TorchBackend(Backend):
     def masked(self, mask: Tensor, x: Tensor) -> Tensor:
         return x * mask
 
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        # A CPU generator reads only 32 bits of its seed.
+        generator = torch.Generator(like.device).manual_seed(stream + int(count))
+        draws = torch.rand(like.shape, generator=generator, dtype=like.dtype, device=like.device)
+        if not hasattr(like, "device_mesh"):
+            return draws
+        shard = torch.distributed.tensor.distribute_tensor
+        return shard(draws, like.device_mesh, like.placements, src_data_rank=None)
+
     def cast(self, x: Any, dtype: str) -> Tensor:
         if isinstance(x, keras.Variable):
             x = x.value

@@ -3,7 +3,7 @@
 from keras_ssm.rules.base import FirstMoment, Rule, SecondMoment, State, Step, Switch
 from keras_ssm.rules.first import Gradient, LookAheadMean, LookAheadVelocity, Mean, Velocity
 from keras_ssm.rules.second import DebiasedMeanSquare, DeltaRatio, MeanSquare, One, SumOfSquares
-from keras_ssm.rules.switches import Radius
+from keras_ssm.rules.switches import Radius, Random, Sign
 
 __all__ = [
     "DebiasedMeanSquare",
@@ -16,8 +16,10 @@ __all__ = [
     "MeanSquare",
     "One",
     "Radius",
+    "Random",
     "Rule",
     "SecondMoment",
+    "Sign",
     "State",
     "Step",
     "SumOfSquares",

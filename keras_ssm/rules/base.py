@@ -18,6 +18,8 @@ from keras_ssm.checks import Range
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 State = Mapping[str, Tensor]
+# The live fields of the built-in rules.
+LIVE_SETTINGS = ("momentum", "threshold", "probability")
 register = keras.saving.register_keras_serializable(package="keras_ssm")
 
 
@@ -28,10 +30,12 @@ class Step:
     Attributes:
         rate: The learning rate η.
         count: The number t of this update, from 1.
+        index: The weight's position among the optimizer's weights, if a rule is `indexed`.
     """
 
     rate: Tensor
     count: Tensor
+    index: int | None = None
     _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
@@ -56,6 +60,9 @@ class Rule:
         ranges: The allowed values of each numeric field, checked at construction.
         live: Fields that may be Keras schedules, or be set on the optimizer during training.
             Inside `__call__` they are scalar tensors.
+        words: For a live field, the words that it takes besides numbers. Inside `__call__` and in
+            saved state, a word is the number given here, which lies outside the field's range.
+        indexed: Asks for `Step.index`. Weights of one shape then cannot share traced code.
         late: Slots whose old value is needed for more than their new one. XLA would copy them
             if it were not told to store them last. This affects speed only.
         elementwise: Declares that no coordinate depends on another, so that the engine may work
@@ -66,6 +73,8 @@ class Rule:
 
     ranges: ClassVar[Mapping[str, Range]] = {}
     live: ClassVar[tuple[str, ...]] = ()
+    words: ClassVar[Mapping[str, Mapping[str, float]]] = {}
+    indexed: ClassVar[bool] = False
     late: ClassVar[tuple[str, ...]] = ()
     elementwise: ClassVar[bool] = False
     sparse: ClassVar[bool] = False
@@ -77,10 +86,22 @@ class Rule:
 
     def __post_init__(self) -> None:
         for name, allowed in self.ranges.items():
-            value, live = getattr(self, name), name in self.live
-            if not (live and isinstance(value, Schedule)):
-                number = allowed.check(name, value, " or a Keras schedule" if live else "")
-                object.__setattr__(self, name, number)
+            value, live, words = getattr(self, name), name in self.live, self.words.get(name, {})
+            if (live and isinstance(value, Schedule)) or (
+                isinstance(value, str) and value in words
+            ):
+                continue
+            others = "".join(f", {word!r}" for word in words) + " or a Keras schedule" * live
+            object.__setattr__(self, name, allowed.check(name, value, others))
+
+    def encoded(self, name: str) -> float:
+        """Return the number that a variable holds for a live field."""
+        value = getattr(self, name)
+        return self.words[name][value] if isinstance(value, str) else value
+
+    def decode(self, name: str, number: float) -> float | str:
+        """Return the value of a live field whose variable holds `number`."""
+        return next((word for word, x in self.words.get(name, {}).items() if x == number), number)
 
     def slots(self) -> dict[str, float]:
         """Return the name and initial value of each array that this rule keeps per weight."""

@@ -170,7 +170,7 @@ def test_data_parallel_and_model_parallel(name):
 @on("torch")
 @pytest.mark.skipif(keras.__version__.startswith("3.15"), reason="Keras 3.16 added these on torch")
 def test_torch_data_parallel_and_model_parallel(tmp_path):
-    from torch_worker import train
+    from torch_worker import NAMES, train
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = str(free.getsockname()[1])
@@ -182,7 +182,7 @@ def test_torch_data_parallel_and_model_parallel(tmp_path):
 
     with concurrent.futures.ThreadPoolExecutor() as pool:
         list(pool.map(work, (0, 1)))
-    for name in SETTINGS:
+    for name in NAMES:
         wanted = train(name)[1]
         for run in ("data-0", "data-1", "model-0", "model-1"):
             assert_close(np.load(tmp_path / f"{name}-{run}.npz").values(), wanted, 1e-4)

@@ -4,7 +4,6 @@ import keras
 import numpy as np
 import pytest
 from support import (
-    RATE,
     SWITCHED,
     assert_close,
     assert_same,
@@ -14,6 +13,7 @@ from support import (
     expected,
     make,
     on,
+    rate_of,
     reference,
     snapshot,
     stepper,
@@ -63,7 +63,7 @@ def test_ema(name, period):
     (start,), gradients = draw(5, [(6,)])
     oracle, mean = reference(name, start), None
     for t, (gradient,) in enumerate(gradients, 1):
-        weight = oracle.step(gradient, RATE)
+        weight = oracle.step(gradient, rate_of(name))
         mean = weight if mean is None else 0.6 * mean + 0.4 * weight
         oracle.weight = mean if period and t % period == 0 else weight
     optimizer = make(name, use_ema=True, ema_momentum=0.6, ema_overwrite_frequency=period)
@@ -116,7 +116,7 @@ def test_constraints(name):
     variable.constraint = keras.constraints.NonNeg()
     for step in gradients:
         optimizer.apply(tensors(step), [variable])
-        oracle.weight = np.maximum(oracle.step(step[0], RATE), 0)
+        oracle.weight = np.maximum(oracle.step(step[0], rate_of(name)), 0)
     assert_close(snapshot([variable]), [oracle.weight])
 
 
@@ -210,6 +210,6 @@ def test_nan_gradient_is_not_hidden_and_does_not_spread(name, features):
 def test_state_has_the_documented_size(name):
     optimizer = make(name)
     optimizer.build(variables_of([np.zeros(7)]))
-    two = {"Adadelta", "Adam", "NAdam", *SWITCHED} - {"SSM-history"}
+    two = {"Adadelta", "Adam", "NAdam", *SWITCHED} - {"SSM-history", "SSM-auto"}
     slots = [x for x in optimizer.variables if x.shape != ()]
     assert len(slots) == (0 if name == "SGD" else 2 if name in two else 1)

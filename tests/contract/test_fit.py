@@ -4,7 +4,6 @@ import keras
 import pytest
 from support import (
     BACKEND,
-    RATE,
     SETTINGS,
     assert_close,
     draw,
@@ -17,6 +16,7 @@ from support import (
     network,
     numpy,
     on,
+    rate_of,
     regression,
     weights_of,
 )
@@ -83,12 +83,12 @@ class Change(keras.callbacks.Callback):
 def test_settings_from_a_callback_reach_a_compiled_step(name):
     changes = {x: 0.5 for x in ("momentum", "threshold") if x in SETTINGS[name]}
     model = network(make(name), jit_compile=BACKEND != "torch")
-    fit(model, callbacks=[Change(changes | {"learning_rate": RATE / 2})])
+    fit(model, callbacks=[Change(changes | {"learning_rate": rate_of(name) / 2})])
 
     def before_step(t, references):
         for one in references:
             one.settings |= changes if t >= 2 else {}
-        return RATE / 2 if t >= 2 else RATE
+        return rate_of(name) / 2 if t >= 2 else rate_of(name)
 
     wanted = weights_of(fit_by_hand(name, before_step=before_step))
     assert_close(model.get_weights(), wanted, TOLERANCE)
@@ -123,8 +123,10 @@ def test_reduce_lr_on_plateau(name):
     model = network(make(name))
     plateau = keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=1e9)
     fit(model, 3, callbacks=[plateau])
-    assert numpy(model.optimizer.learning_rate) == RATE / 4
-    wanted = fit_by_hand(name, 12, before_step=lambda t, _: RATE / 2 if t >= 8 else RATE)
+    assert numpy(model.optimizer.learning_rate) == rate_of(name) / 4
+    wanted = fit_by_hand(
+        name, 12, before_step=lambda t, _: rate_of(name) / 2 if t >= 8 else rate_of(name)
+    )
     assert_close(model.get_weights(), weights_of(wanted), TOLERANCE)
 
 

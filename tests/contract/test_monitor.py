@@ -11,7 +11,6 @@ import pytest
 from support import (
     BACKEND,
     RATE,
-    SWITCHED,
     assert_close,
     assert_same,
     every_switch,
@@ -34,14 +33,15 @@ def radii(references, epoch, steps=4):
     return np.concatenate([x for one in references for x in one.radii[steps * epoch :][:steps]])
 
 
-def share(name, references, epoch, steps=4):
-    return np.mean(radii(references, epoch, steps) <= SWITCHED[name]["threshold"])
+def share(references, epoch, steps=4):
+    kept = [x for one in references for x in one.kept[steps * epoch :][:steps]]
+    return 1 - np.concatenate(kept).mean()
 
 
 def assert_shares(model, name=NAME, batch_size=4, steps=4):
     history = fit(model, batch_size=batch_size, callbacks=[SwitchMonitor()]).history
     references = fit_by_hand(name, 2 * steps, 16 // steps)
-    wanted = [share(name, references, epoch, steps) for epoch in (0, 1)]
+    wanted = [share(references, epoch, steps) for epoch in (0, 1)]
     assert all(0 < x < 1 for x in wanted)
     assert history["momentum_dropped"] == pytest.approx(wanted)
 
@@ -54,10 +54,10 @@ def test_report_matches_the_reference(name):
     assert [report.epoch for report in monitor.reports] == [0, 1]
     for epoch, report in enumerate(monitor.reports):
         assert report.dropped == history["momentum_dropped"][epoch]
-        assert report.dropped == pytest.approx(share(name, references, epoch))
+        assert report.dropped == pytest.approx(share(references, epoch))
         assert report.layers == {
-            "net/hidden": pytest.approx(share(name, references[:2], epoch)),
-            "net/out": pytest.approx(share(name, references[2:], epoch)),
+            "net/hidden": pytest.approx(share(references[:2], epoch)),
+            "net/out": pytest.approx(share(references[2:], epoch)),
         }
         for q, found in report.radius.items():
             low, high = np.quantile(radii(references, epoch), [q - 0.02, q + 0.02])
@@ -136,6 +136,18 @@ def test_stuck_switch_is_reported_once_with_a_threshold_that_acts(threshold, wor
     assert report.dropped == (1.0 if threshold else 0.0)
     suggested = float(re.search(r"threshold=(\S+)", report.advice)[1])
     assert 0.001 < watch(suggested).dropped < 0.1
+
+
+def test_auto_is_reported_only_when_it_drops_everything():
+    def watch(rate):
+        monitor = SwitchMonitor()
+        fit(network(keras_ssm.SSM(rate)), 1, callbacks=[monitor])
+        return monitor.reports[0]
+
+    quiet = watch(1e-6)
+    assert (quiet.dropped, quiet.advice) == (0, None)
+    with pytest.warns(StuckSwitchWarning, match="stuck off.*lower learning rate"):
+        watch(50.0)
 
 
 def test_monitor_changes_neither_training_nor_saved_state_and_leaves_no_trace(monkeypatch):

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 from support import (
     BACKEND,
-    RATE,
     assert_close,
     assert_same,
     draw,
@@ -19,6 +18,7 @@ from support import (
     make,
     network,
     numpy,
+    rate_of,
     reference,
     snapshot,
     stepper,
@@ -37,7 +37,7 @@ def test_half_precision_weights_are_updated_in_float32(name, dtype):
     gradients = [[(g * scales).astype(dtype)] for (g,) in gradients]
     oracle = reference(name, start.astype(dtype))
     for (gradient,) in gradients:
-        oracle.weight = oracle.step(gradient, RATE).astype(dtype).astype("float64")
+        oracle.weight = oracle.step(gradient, rate_of(name)).astype(dtype).astype("float64")
     optimizer = make(name, clipnorm=1e4, use_ema=True)
     (ours,) = drive(optimizer, [start], gradients, dtype)
     np.testing.assert_allclose(ours.astype("float64"), oracle.weight, rtol=2**-7)

@@ -49,7 +49,8 @@ class SaveEverything(keras.callbacks.Callback):
     def on_epoch_end(self, epoch, logs=None):
         if epoch == 0:
             for setting in {"momentum", "threshold"} & SETTINGS[self.name].keys():
-                setattr(self.model.optimizer, setting, 0.7)
+                if SETTINGS[self.name][setting] != "auto":
+                    setattr(self.model.optimizer, setting, 0.7)
             self.model.optimizer.learning_rate = 0.03
             for suffix in (".keras", ".h5"):
                 self.model.save(f"{self.stem}{suffix}")
@@ -93,19 +94,26 @@ def test_keras_file_continues_on_another_backend(runs, tmp_path):
 
 
 @every_optimizer
-def test_golden_files_of_format_1_open_whole(name):
+def test_golden_files_open_whole(name):
     """These files stand for what users have stored. Never write them again."""
-    folder = GOLDEN / "format-1"
-    models = [keras.models.load_model(folder / f"{name}.keras")]
-    if name == "SSM-secant":
+    (path,) = GOLDEN.glob(f"format-*/{name}.keras")
+    folder, models = path.parent, [keras.models.load_model(path)]
+    if name in ("SSM-secant", "SSM-auto"):
         models.append(compiled(name))
         models[-1].load_weights(folder / f"{name}.weights.h5")
-    if name == "SSM-secant" and BACKEND == "tensorflow":
+    if name in ("SSM-secant", "SSM-auto") and BACKEND == "tensorflow":
         models.append(compiled(name))
         checkpoint(models[-1]).read(str(folder / name))
     for model in models:
         fit(model, 1)
         assert_close(state(model), arrays(folder / f"{name}-continued.npz"), 1e-4)
+
+
+def test_state_of_format_1_keeps_its_threshold_in_an_optimizer_that_defaults_to_auto():
+    model = compiled("SSM-auto")
+    model.load_weights(GOLDEN / "format-1" / "SSM-history.keras")
+    fit(model, 1)
+    assert_close(state(model), arrays(GOLDEN / "format-1" / "SSM-history-continued.npz"), 1e-4)
 
 
 def trained(optimizer):
@@ -194,8 +202,8 @@ def test_state_of_other_weights_is_refused(frozen, cause, tmp_path):
 def test_later_format_and_wrong_lists_are_refused():
     optimizer, store = trained(keras_ssm.SSM()).optimizer, {}
     optimizer.save_own_variables(store)
-    with pytest.raises(ValueError, match="format 2, which needs a later keras_ssm"):
-        optimizer.load_own_variables(store | {"format": 2})
+    with pytest.raises(ValueError, match="format 3, which needs a later keras_ssm"):
+        optimizer.load_own_variables(store | {"format": 3})
     with pytest.raises(ValueError, match="7 arrays, and the optimizer has 8"):
         optimizer.set_weights(snapshot(optimizer.variables)[:-1])
 
