@@ -1,6 +1,5 @@
 """JAX: the whole step is already compiled, and state changes only through return values."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -57,7 +56,12 @@ class _CallbackTally(Tally):
     """Counts through a host callback: more optimizer variables would change saved files."""
 
     def add(self, rows: list[int], counts: Tensor) -> None:
-        jax.debug.callback(functools.partial(super().add, rows), counts)
+        def receive(*parts: Tensor) -> None:
+            Tally.add(self, rows, np.concatenate(parts))
+
+        # XLA copies an argument of 100 KiB or more on another thread. With one core there is none,
+        # and the callback would wait for ever.
+        jax.debug.callback(receive, *jnp.array_split(counts, 1 + counts.size // 16_000))
 
     def take(self) -> np.ndarray:
         jax.effects_barrier()

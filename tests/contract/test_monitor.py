@@ -3,6 +3,7 @@
 import csv
 import dataclasses
 import math
+import os
 import re
 
 import keras
@@ -19,6 +20,7 @@ from support import (
     make,
     network,
     on,
+    python,
     regression,
     snapshot,
 )
@@ -114,6 +116,24 @@ def test_across_devices(request):
     ):
         keras.distribution.set_distribution(distribution)
         assert_shares(network(make(NAME)))
+
+
+@on("jax")
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="needs a choice of cores")
+def test_counting_many_weights_on_one_core_does_not_hang():
+    program = """
+import faulthandler, os
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+faulthandler.dump_traceback_later(60, exit=True)
+import jax, numpy as np
+from keras_ssm.backends import backend
+tally = backend.tally((100, 802), None)
+add = jax.jit(lambda x: (tally.add(list(range(100)), x + np.arange(100)[:, None]), x @ x.T)[1])
+for _ in range(20):
+    add(np.ones((100, 802), "int32"))
+assert (tally.take() == 20 * np.arange(1, 101)[:, None]).all()
+"""
+    python("-c", program, JAX_NUM_CPU_DEVICES="1")
 
 
 def test_model_that_is_built_by_its_first_batch():
