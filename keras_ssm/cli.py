@@ -17,6 +17,7 @@ EXPERIMENTS = (
     "cifar100",
 )
 SURFACES = ("rosenbrock", "beale", "saddle", "ravine")
+WORKLOADS = ("regression", "cnn", "transformer", "fine-tuning", "resnet")
 SIZES = ("resnet20", "25m", "250m", "fit", "1000-variables", "rows-1k", "rows-100k")
 TIMED = (
     *("ssm", "ssm-gradient", "ssm-secant"),
@@ -109,13 +110,43 @@ def parser() -> argparse.ArgumentParser:
     sub.add_argument("--data", help=f"{_DATA} (default: the paper's, from tensorflow-datasets)")
     training(sub, epochs=None, seeds=1)
 
+    add = command("study", "measure how much tuning each optimizer needs; takes hours").add_argument
+    add(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=[],
+        metavar="NAME",
+        help=f"from {', '.join(WORKLOADS)} (default: all)",
+    )
+    add(
+        "--optimizers",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="as in the tables, such as SSM or Adam; Momentum always runs (default: all)",
+    )
+    for name in ("fashion_mnist", "cifar10"):
+        text = "an .npz file or a folder (default: from tensorflow-datasets)"
+        add(f"--{name.replace('_', '-')}", default=name, metavar="DATA", help=text)
+    add(
+        "--wordnet",
+        type=Path,
+        default=Path("/usr/share/wordnet/data.noun"),
+        metavar="FILE",
+        help="WordNet 3.0's data.noun (default: %(default)s, from Debian's wordnet-base)",
+    )
+
     sub = command("surface", "draw the paths of optimizers on a function of two variables")
     add = sub.add_argument
     add("name", choices=SURFACES)
     add(
         "--optimizers",
         nargs="+",
-        default=["ssm", "sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam"],
+        default=[
+            *("ssm", "ssm:threshold=30"),
+            *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam"),
+        ],
         metavar="NAME",
         help=_OPTIMIZERS,
     )
@@ -192,6 +223,17 @@ def _reproduce(args: argparse.Namespace) -> str:
     )
 
 
+def _study(args: argparse.Namespace) -> str:
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    try:
+        from keras_ssm.experiments.study import command, workloads
+
+        sources = workloads.Sources(args.fashion_mnist, args.cifar10, args.wordnet)
+        return command.study(sources, args.workloads, args.optimizers, args.out)
+    except ModuleNotFoundError as error:
+        raise ValueError(f'{error}. In a checkout, run: pip install ".[study]"') from error
+
+
 def _surface(args: argparse.Namespace) -> str:
     from keras_ssm.experiments.surface_views import surface
 
@@ -216,13 +258,19 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     args.out = args.out or Path("results", args.command, getattr(args, "name", ""))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    run = {"compare": _compare, "reproduce": _reproduce, "surface": _surface, "speed": _speed}
+    run = {
+        "compare": _compare,
+        "reproduce": _reproduce,
+        "study": _study,
+        "surface": _surface,
+        "speed": _speed,
+    }
     try:
         print(f"{run[args.command](args)}\n\nThe files are in {args.out}")
     except (ValueError, OSError) as error:
         print(f"keras-ssm: error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
-        print("\nStopped. Training continues from its last epoch if rerun.", file=sys.stderr)
+        print("\nStopped. Training continues from what was saved if rerun.", file=sys.stderr)
         return 130
     return 0

@@ -80,8 +80,10 @@ def test_wheel_runs_outside_the_checkout(tmp_path):
 def test_names_in_the_parser_are_those_of_the_experiments():
     from keras_ssm.experiments import protocols, surfaces
     from keras_ssm.experiments.speed import benchmark
+    from keras_ssm.experiments.study import workloads
 
     assert set(cli.EXPERIMENTS) == {"rosenbrock", *protocols.PROTOCOLS}
+    assert list(cli.WORKLOADS) == list(workloads.WORKLOADS)
     assert set(cli.SURFACES) == set(surfaces.SURFACES)
     assert set(cli.TIMED) == set(benchmark.ENTRIES)
 

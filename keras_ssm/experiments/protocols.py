@@ -8,6 +8,7 @@ import numpy as np
 from keras_ssm.experiments.records import Record
 
 MOMENTUM, PAPER, DEFAULT, SGD = "Momentum", "SSM.from_paper", "SSM", "SGD"
+FIXED = "SSM:threshold=30"
 
 
 def with_threshold(threshold: int) -> str:

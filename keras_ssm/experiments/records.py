@@ -117,16 +117,17 @@ class Files:
         self.path.parent.mkdir(parents=True, exist_ok=True)
         epoch = len(record.epochs)
         if record.status == "running":
-            _replace(self._state_path(epoch), lambda file: np.savez(file, *state))
+            replace(self._state_path(epoch), lambda file: np.savez(file, *state))
         text = json.dumps({"format": FORMAT} | dataclasses.asdict(record), indent=1)
-        _replace(self.path, lambda file: file.write(f"{text}\n".encode()))
+        replace(self.path, lambda file: file.write(f"{text}\n".encode()))
         self._state_path(epoch - 1).unlink(missing_ok=True)
 
     def _state_path(self, epoch: int) -> Path:
         return self.path.with_suffix(f".epoch{epoch}.npz")
 
 
-def _replace(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
+def replace(path: Path, write: Callable[[IO[bytes]], Any]) -> None:
+    """Write a file so that it is never found half written."""
     partial = path.with_suffix(".partial")
     with partial.open("wb") as file:
         write(file)

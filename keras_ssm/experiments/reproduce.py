@@ -31,6 +31,7 @@ def contestants(protocol: Protocol, epochs: int, steps_per_epoch: int) -> dict[s
         protocols.MOMENTUM: optimizers.Momentum(rate),
         protocols.PAPER: from_paper(),
         protocols.DEFAULT: optimizers.SSM(rate),
+        protocols.FIXED: optimizers.SSM(rate, threshold=30.0),
         protocols.SGD: optimizers.SGD(rate),
     } | {protocols.with_threshold(x): from_paper(threshold=x) for x in protocol.thresholds}
 

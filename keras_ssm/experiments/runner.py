@@ -137,17 +137,13 @@ def _final_status(task: Task, loss: float, score: float) -> str:
 def _settings(
     task: Task, model: keras.Model, optimizer: keras.Optimizer, seed: int, y: Any, outputs: Any
 ) -> dict[str, Any]:
-    weights = hashlib.sha256()
-    for weight in model.weights:
-        weights.update(_portable(weight).tobytes())
     # A config cannot show that the code of a layer, loss or metric changed, but its result can.
     first = {"first_loss": model.compute_loss(y=y, y_pred=outputs)}
     if callable(task.metric):
         first["first_score"] = _score(model.compute_metrics(None, y, outputs))
     return {
         "model": {
-            "layers": records.digest(_plain(list(_layer_configs(model)))),
-            "weights": weights.hexdigest()[:12],
+            **fingerprint(model),
             **{name: f"{float(keras.ops.convert_to_numpy(x)):.3g}" for name, x in first.items()},
         },
         "data": {
@@ -156,15 +152,24 @@ def _settings(
             "augment": task.data.augment,
             "digest": task.data.digest,
         },
-        "optimizer": _plain(optimizer),
-        "loss": _plain(task.loss),
-        "metric": _plain(task.metric),
+        "optimizer": plain(optimizer),
+        "loss": plain(task.loss),
+        "metric": plain(task.metric),
         "epochs": task.epochs,
         "batch_size": task.batch_size,
         "mixed_precision": task.mixed_precision,
         "backend": keras.config.backend(),
         "seed": seed,
     }
+
+
+def fingerprint(model: keras.Model) -> dict[str, str]:
+    """Return hashes of a model's layers and of its weights."""
+    weights = hashlib.sha256()
+    for weight in model.weights:
+        weights.update(_portable(weight).tobytes())
+    layers = records.digest(plain(list(_layer_configs(model))))
+    return {"layers": layers, "weights": weights.hexdigest()[:12]}
 
 
 def _layer_configs(model: keras.Model) -> Iterator[Any]:
@@ -178,7 +183,7 @@ def _layer_configs(model: keras.Model) -> Iterator[Any]:
             yield type(layer).__name__
 
 
-def _plain(value: Any) -> Any:
+def plain(value: Any) -> Any:
     """Return a config without the names and ids that differ from one process to the next."""
 
     def describe(x: Any) -> Any:

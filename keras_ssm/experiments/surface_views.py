@@ -40,6 +40,7 @@ def rosenbrock(steps: int | None, out: Path) -> str:
             protocols.MOMENTUM: optimizers.Momentum(rate),
             protocols.PAPER: optimizers.SSM.from_paper(steps, learning_rate=rate),
             protocols.DEFAULT: optimizers.SSM(rate),
+            protocols.FIXED: optimizers.SSM(rate, threshold=30.0),
             protocols.SGD: optimizers.SGD(rate),
             "SSM:curvature=gradient": optimizers.SSM(rate, curvature="gradient"),
         }

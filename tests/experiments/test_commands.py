@@ -80,7 +80,7 @@ def test_reproduce(name, command, tmp_path):
     for figure in protocol.figures:
         assert all(f"[paper: {value}]" in output for value in figure.paper.values())
     runs = [json.loads(path.read_text()) for path in (tmp_path / "runs").iterdir()]
-    assert len(runs) == 4 + len(protocol.thresholds)
+    assert len(runs) == 5 + len(protocol.thresholds)
     assert {"Momentum", "SSM.from_paper", "SSM", "SGD"} <= {run["label"] for run in runs}
     assert {run["settings"]["data"]["augment"] for run in runs} == {name != "mnist"}
 
@@ -106,7 +106,7 @@ def test_surface_gradient_matches_finite_differences(name):
 
 def test_trail_and_its_drops_match_the_reference():
     surface = surfaces.SURFACES["rosenbrock"]
-    trail = surfaces.trace(surface, keras_ssm.SSM(0.001), 20)
+    trail = surfaces.trace(surface, keras_ssm.SSM(0.001, threshold=30), 20)
     oracles = [reference("SSM-history", x, threshold=30) for x in surface.start]
     for point in trail.points[1:]:
         gradient = surface.gradient(np.array([x.weight for x in oracles]))

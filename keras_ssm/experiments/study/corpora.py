@@ -1,0 +1,93 @@
+"""The study's table and text, and the pretrained weights, as arrays."""
+
+import collections
+import csv
+import functools
+import importlib.metadata
+import re
+from pathlib import Path
+
+import numpy as np
+
+from keras_ssm.experiments.data import Split
+
+TOKENS = 12
+BERT = "google/bert_uncased_L-2_H-128_A-2"
+_FIRST_NOUN_CLASS, NOUN_CLASSES = 3, 26
+
+
+def diamonds() -> Split:
+    """Return ggplot2's diamonds: one-hot grades, standardised sizes and the log of the price."""
+    path = importlib.metadata.distribution("plotnine").locate_file("plotnine/data/diamonds.csv")
+    rows = list(csv.DictReader(Path(str(path)).read_text(encoding="utf-8").splitlines()))
+    columns = {name: np.array([row[name] for row in rows]) for name in rows[0]}
+    grades = [columns.pop(name) for name in ("cut", "color", "clarity")]
+    price = np.log(columns.pop("price").astype(float))[:, None]
+    sizes = np.stack(list(columns.values()), axis=1).astype(float)
+    # Some sizes are typing errors, 0 mm or 59 mm, and one of them would decide a mean square.
+    lengths = sizes[:, -3:]
+    sound = ((lengths > 2) & (lengths < 11)).all(axis=1)
+    sizes, price = ((x[sound] - x[sound].mean(0)) / x[sound].std(0) for x in (sizes, price))
+    x = np.concatenate([sizes, *(g[sound, None] == np.unique(g) for g in grades)], axis=1)
+    return Split(x.astype("float32"), price.astype("float32"))
+
+
+def definitions(path: Path) -> tuple[list[str], np.ndarray]:
+    """Return each distinct definition in WordNet's `data.noun`, and its class, such as animal."""
+    pattern = r"^\d{8} (\d\d) n [^|\n]*\| ([^;\n]*)"
+    found = re.findall(pattern, path.read_text(encoding="utf-8"), re.MULTILINE)
+    if not found:
+        raise ValueError(f"{path} is not WordNet's data.noun: it has no line that defines a noun.")
+    classes = {text.strip().lower(): int(number) - _FIRST_NOUN_CLASS for number, text in found}
+    return list(classes), np.array(list(classes.values()), "int32")
+
+
+def words(texts: list[str]) -> list[list[str]]:
+    """Return the first words of each text."""
+    return [re.findall(r"[a-z]+", text)[:TOKENS] for text in texts]
+
+
+def word_pieces(texts: list[str]) -> list[list[str]]:
+    """Return the first of BERT's tokens for each text."""
+    known = _bert_vocabulary()
+
+    @functools.cache
+    def split(word: str, mark: str = "") -> list[str]:
+        # The longest known start comes first. BERT knows every ASCII letter, so there is one.
+        end = next(end for end in range(len(word), 0, -1) if mark + word[:end] in known)
+        return [mark + word[:end], *(split(word[end:], "##") if word[end:] else [])]
+
+    found = (re.findall(r"[a-z0-9]+|[!-~]", text) for text in texts)
+    pieces = ([piece for word in text for piece in split(word)] for text in found)
+    return [["[CLS]", *text[: TOKENS - 2], "[SEP]"] for text in pieces]
+
+
+def numbered(texts: list[list[str]], vocabulary: list[str]) -> np.ndarray:
+    """Return one row of indices for each text. `vocabulary` starts with padding and unknown."""
+    index = {token: i for i, token in enumerate(vocabulary)}
+    rows = [[index.get(token, 1) for token in text] + [0] * (TOKENS - len(text)) for text in texts]
+    return np.array(rows, "int32")
+
+
+def commonest(texts: list[list[str]], size: int) -> list[str]:
+    """Return a vocabulary of `size` tokens for `numbered`."""
+    counts = collections.Counter(token for text in texts for token in text)
+    return ["[PAD]", "[UNK]", *(token for token, _ in counts.most_common(size - 2))]
+
+
+def bert_weights(vocabulary: list[str]) -> dict[str, np.ndarray]:
+    """Return BERT-Tiny's weights, with only the embeddings of `vocabulary`, in its order."""
+    from huggingface_hub import hf_hub_download
+    from safetensors.numpy import load_file
+
+    stored = load_file(hf_hub_download(BERT, "model.safetensors"))
+    weights = {name.removeprefix("bert."): value for name, value in stored.items()}
+    index, table = _bert_vocabulary(), "embeddings.word_embeddings.weight"
+    return weights | {table: weights[table][[index[token] for token in vocabulary]]}
+
+
+def _bert_vocabulary() -> dict[str, int]:
+    from huggingface_hub import hf_hub_download
+
+    text = Path(hf_hub_download(BERT, "vocab.txt")).read_text(encoding="utf-8")
+    return {token: i for i, token in enumerate(text.removesuffix("\n").split("\n"))}

@@ -1,0 +1,82 @@
+"""Study records on disk: one file of JSON lines for each workload and optimizer.
+
+In format 1 the first line holds `format`, `workload`, `optimizer` and `settings`, and each further
+line is a `Run`. The file is named by a hash of the settings, so that changed ones start afresh.
+"""
+
+import dataclasses
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any, Self
+
+from keras_ssm.experiments import records
+
+FORMAT = 1
+
+
+@dataclasses.dataclass(frozen=True)
+class Run:
+    """One training run.
+
+    Attributes:
+        stage: `sweep` is scored on validation, `tuned` and `default` on the test split.
+        errors: At even intervals in a sweep, and otherwise the last alone. None if it blew up.
+        diverged: Whether it blew up, or ended no better than the best constant answer.
+        dropped: The share of momentum dropped, where that was measured or set.
+        versions: The software that ran it.
+    """
+
+    stage: str
+    rate: float
+    seed: int
+    errors: list[float | None]
+    diverged: bool
+    dropped: float | None
+    seconds: float
+    versions: str
+
+    @property
+    def error(self) -> float:
+        """The last error, which is infinite after a divergence."""
+        last = self.errors[-1]
+        return math.inf if self.diverged or last is None else last
+
+
+@dataclasses.dataclass
+class Sheet:
+    """All runs of one optimizer on one workload."""
+
+    workload: str
+    optimizer: str
+    settings: dict[str, Any]
+    runs: list[Run] = dataclasses.field(default_factory=list)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Open a record."""
+        try:
+            head, *runs = map(json.loads, path.read_text(encoding="utf-8-sig").splitlines())
+            if (version := head.pop("format")) > FORMAT:
+                raise ValueError(f"it has format {version}, which needs a later keras_ssm")
+            return cls(**head, runs=[Run(**run) for run in runs])
+        except (ValueError, KeyError, TypeError, AttributeError) as error:
+            raise ValueError(f"{path} is not a usable study record: {error}") from error
+
+    def path(self, folder: Path) -> Path:
+        name = re.sub(r"[^a-z0-9]+", "-", f"{self.workload} {self.optimizer}".lower()).strip("-")
+        return folder / f"{name}-{records.digest(self.settings)}.jsonl"
+
+    def save(self, folder: Path) -> None:
+        """Replace the file in one step, so that a kill loses at most the run in progress."""
+        head = dataclasses.asdict(self)
+        runs = head.pop("runs")
+        text = "".join(f"{json.dumps(line)}\n" for line in ({"format": FORMAT} | head, *runs))
+        folder.mkdir(parents=True, exist_ok=True)
+        records.replace(self.path(folder), lambda file: file.write(text.encode()))
+
+    def by_rate(self, stage: str) -> dict[float, list[Run]]:
+        """Return the runs of a stage for each rate, from the lowest."""
+        runs = [run for run in self.runs if run.stage == stage]
+        return {r: [x for x in runs if x.rate == r] for r in sorted({x.rate for x in runs})}
