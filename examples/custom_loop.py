@@ -21,7 +21,7 @@ def step(x, y):
     optimizer.apply(tape.gradient(value, model.trainable_weights), model.trainable_weights)
 
 
-for threshold in (60, 30, 30):
+for threshold in (60, 30, "auto"):
     optimizer.threshold = threshold  # The compiled step sees this.
     for x, y in tf.data.Dataset.from_tensor_slices(train).shuffle(4000).batch(50):
         step(x, y)
