@@ -12,7 +12,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import ROOT, assert_close, fit_by_hand, network, numpy, on, regression, rows_of
+from support import ROOT, assert_close, fit_by_hand, network, numpy, on, python, regression, rows_of
 
 from keras_ssm.cli import main
 from keras_ssm.experiments.data import Split
@@ -184,6 +184,14 @@ def test_bad_input_is_named_before_any_training(tmp_path, capsys, monkeypatch):
         assert main(["study", *words.split(), "--out", str(tmp_path / "out")]) == 2
         assert message in capsys.readouterr().err
     assert not (tmp_path / "out").exists()
+
+
+def test_command_starts_in_a_process_of_its_own_and_chooses_jax(monkeypatch, tmp_path):
+    monkeypatch.delenv("KERAS_BACKEND", raising=False)
+    words = ["-m", "keras_ssm", "study", "--optimizers", "Lion"]
+    assert "among ['SSM'" in python(*words, check=False, cwd=tmp_path).stderr
+    refused = python(*words, check=False, cwd=tmp_path, KERAS_BACKEND="torch")
+    assert (refused.returncode, "jax for the study" in refused.stderr) == (2, True)
 
 
 def nouns(folder, newline="\n"):

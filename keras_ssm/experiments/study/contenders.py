@@ -7,8 +7,9 @@ from collections.abc import Callable
 import keras
 from keras import optimizers
 
-import keras_ssm
 from keras_ssm import rules
+from keras_ssm.engine import Composed
+from keras_ssm.optimizers import SSM
 
 TRIALS = 11
 OURS, REFERENCE, CLIPPED = "SSM", "Momentum", "Clipped momentum"
@@ -40,21 +41,21 @@ _momentum = functools.partial(optimizers.SGD, momentum=0.9)
 
 def _switched(switch: rules.Switch) -> keras.Optimizer:
     """Return default SSM with another switch."""
-    ssm = keras_ssm.SSM()
-    return keras_ssm.Composed(ssm.get_config()["learning_rate"], ssm.first, switch=switch)
+    ssm = SSM()
+    return Composed(ssm.get_config()["learning_rate"], ssm.first, switch=switch)
 
 
 def _switched_adam() -> keras.Optimizer:
     # With the epsilon of Keras's Adam. At Adam's rates, "auto" would hardly ever act.
     second = rules.DebiasedMeanSquare(epsilon=1e-7)
-    return keras_ssm.Composed(0.001, rules.Mean(), second, rules.Radius(30.0))
+    return Composed(0.001, rules.Mean(), second, rules.Radius(30.0))
 
 
 CONTENDERS = {
     contender.name: contender
     for contender in (
-        Contender(OURS, keras_ssm.SSM),
-        Contender("SSM, threshold 30", functools.partial(keras_ssm.SSM, threshold=30.0)),
+        Contender(OURS, SSM),
+        Contender("SSM, threshold 30", functools.partial(SSM, threshold=30.0)),
         Contender(REFERENCE, _momentum),
         Contender("SGD", optimizers.SGD),
         Contender("Nesterov", functools.partial(_momentum, nesterov=True)),
