@@ -110,7 +110,7 @@ def screen(out: Path, trainer: training.Trainer, designs: list[str]) -> None:
             if (key := (name, text, f"{rate:g}")) not in done:
                 rates = rate * training.schedule(trainer.workload.steps)
                 state = slots, zero, c, momentum
-                errors, _ = trainer.run(step(design, bool(adam)), state, rates, SEED, checks=2)
+                errors = trainer.run(step(design, bool(adam)), state, rates, SEED, checks=2)
                 with out.open("a") as file:
                     print(*key, f"{errors[0]:.4f}", f"{errors[-1]:.4f}", sep=",", file=file)
 

@@ -69,20 +69,21 @@ class Data:
 
     def for_validation(self) -> "Data":
         """Return the data with a tenth of the training split in place of the test split."""
-        held, kept = np.split(_order(self.train), [max(1, len(self.train) // 10)])
+        held, kept = np.split(shuffled_rows(self.train), [max(1, len(self.train) // 10)])
         return dataclasses.replace(self, train=self.train.take(kept), test=self.train.take(held))
 
     def subset(self, train: int | None, test: int | None) -> "Data":
         """Return at most so many examples of each split, the same ones every time."""
         splits = {
-            name: split.take(_order(split)[:size])
+            name: split.take(shuffled_rows(split)[:size])
             for name, split, size in (("train", self.train, train), ("test", self.test, test))
             if size is not None and size < len(split)
         }
         return dataclasses.replace(self, **splits)  # type: ignore[arg-type]
 
 
-def _order(split: Split) -> np.ndarray:
+def shuffled_rows(split: Split) -> np.ndarray:
+    """Return the rows shuffled, in the same way every time."""
     return np.random.default_rng(0).permutation(len(split))
 
 

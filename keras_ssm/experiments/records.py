@@ -1,5 +1,6 @@
 """Run records on disk: one JSON file for each run, named by a hash of its settings."""
 
+import contextlib
 import dataclasses
 import hashlib
 import importlib
@@ -8,7 +9,7 @@ import os
 import platform
 import re
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -72,22 +73,38 @@ def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
 
 
+def slug(label: str) -> str:
+    """Return a label in a form that suits a file name."""
+    return re.sub(r"[^a-z0-9]+", "-", label.lower()).strip("-")
+
+
+@contextlib.contextmanager
+def reading(path: Path, kind: str) -> Iterator[str]:
+    """Yield the text of a record, and name the file in any error from parsing it."""
+    try:
+        yield path.read_text(encoding="utf-8-sig")
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ValueError(f"{path} is not a usable {kind} record: {error}") from error
+
+
+def take_format(fields: dict[str, Any], latest: int) -> None:
+    """Remove the format number from `fields`, and raise if it is above `latest`."""
+    if (version := fields.pop("format")) > latest:
+        raise ValueError(f"it has format {version}, which needs a later keras_ssm")
+
+
 def read(path: Path) -> Record:
     """Open a record."""
-    try:
-        fields = json.loads(path.read_text(encoding="utf-8-sig"))
-        if (version := fields.pop("format")) > FORMAT:
-            raise ValueError(f"it has format {version}, which needs a later keras_ssm")
+    with reading(path, "run") as text:
+        take_format(fields := json.loads(text), FORMAT)
         return Record(**fields)
-    except (ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ValueError(f"{path} is not a usable run record: {error}") from error
 
 
 class Files:
     """The record of one run and, while it is unfinished, the state after its last epoch."""
 
     def __init__(self, folder: Path, record: Record) -> None:
-        label = re.sub(r"[^a-z0-9]+", "-", record.label.lower()).strip("-")[:40]
+        label = slug(record.label)[:40]
         self._fresh = record
         self.path = folder / f"{label}-seed{record.settings['seed']}-{digest(record.settings)}.json"
 

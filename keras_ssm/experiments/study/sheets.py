@@ -7,7 +7,6 @@ line is a `Run`. The file is named by a hash of the settings, so that changed on
 import dataclasses
 import json
 import math
-import re
 from pathlib import Path
 from typing import Any, Self
 
@@ -56,16 +55,13 @@ class Sheet:
     @classmethod
     def read(cls, path: Path) -> Self:
         """Open a record."""
-        try:
-            head, *runs = map(json.loads, path.read_text(encoding="utf-8-sig").splitlines())
-            if (version := head.pop("format")) > FORMAT:
-                raise ValueError(f"it has format {version}, which needs a later keras_ssm")
+        with records.reading(path, "study") as text:
+            head, *runs = map(json.loads, text.splitlines())
+            records.take_format(head, FORMAT)
             return cls(**head, runs=[Run(**run) for run in runs])
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise ValueError(f"{path} is not a usable study record: {error}") from error
 
     def path(self, folder: Path) -> Path:
-        name = re.sub(r"[^a-z0-9]+", "-", f"{self.workload} {self.optimizer}".lower()).strip("-")
+        name = records.slug(f"{self.workload} {self.optimizer}")
         return folder / f"{name}-{records.digest(self.settings)}.jsonl"
 
     def save(self, folder: Path) -> None:

@@ -66,8 +66,8 @@ class Trainer:
         test: bool = False,
         scored: Callable[[Arrays, Any], Arrays] = lambda weights, _: weights,
         checks: int = 10,
-    ) -> tuple[list[float], Any]:
-        """Return the errors of a run, and its last state. They end in infinity if it blew up.
+    ) -> list[float]:
+        """Return the errors of a run. They end in infinity if it blew up.
 
         Args:
             rates: The rate of each step.
@@ -85,10 +85,10 @@ class Trainer:
             weights, others, state = carry
             if number % (len(rates) // checks) == 0:
                 if not math.isfinite(loss):
-                    return [*errors, math.inf], state
+                    return [*errors, math.inf]
                 if number == len(rates) or not test:
                     errors.append(self._error(scored(weights, state), others, split))
-        return errors, state
+        return errors
 
     def batches(self, seed: int) -> np.ndarray:
         """Return the rows of each step: one shuffled pass over the data after another."""

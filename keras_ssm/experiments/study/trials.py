@@ -90,7 +90,7 @@ class Trials:
             watched = watch and next(turns) % _WATCHED_EVERY == _WATCHED_EVERY // 2
             return (self._watched[0] if watched else self._step)(*arguments)
 
-        errors, _ = self._trainer.run(
+        errors = self._trainer.run(
             step,
             [variable.value for variable in optimizer.variables],
             rate * (np.ones(steps) if stage == "default" else shape),

@@ -20,7 +20,7 @@ Sheets = Mapping[str, Mapping[str, Sheet]]  # By workload, then by optimizer.
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """The measures of one optimizer on one workload. A stage that has not run has no errors."""
+    """The measures of one optimizer on one workload."""
 
     rates: list[float]
     window: list[float]

@@ -61,7 +61,7 @@ def _cut(split: Split, *sizes: int) -> list[Split]:
     """Return what is left, and parts of these sizes, drawn in the same way every time."""
     if len(split) < 2 * sum(sizes):
         raise ValueError(f"The study needs {2 * sum(sizes)} examples, but got {len(split)}.")
-    *parts, rest = np.split(np.random.default_rng(0).permutation(len(split)), np.cumsum(sizes))
+    *parts, rest = np.split(data.shuffled_rows(split), np.cumsum(sizes))
     return [split.take(rows) for rows in (rest, *parts)]
 
 
