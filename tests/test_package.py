@@ -1,15 +1,13 @@
 """What importing and installing the package gives."""
 
-import os
 import re
 import shutil
-import sys
 import zipfile
 
 import pytest
 from support import ROOT, on, python
 
-from keras_ssm import cli
+from keras_ssm_cli import arguments as cli
 
 WITHOUT = """
 import sys
@@ -20,11 +18,10 @@ sys.modules.update(dict.fromkeys({blocked!r}))
 @on("tensorflow")
 @pytest.mark.parametrize("words", [["--help"], ["compare", "--help"]])
 def test_help_imports_no_backend(words):
-    script = os.path.join(os.path.dirname(sys.executable), "keras-ssm")
-    for command in (["-m", "keras_ssm"], [script]):
-        result = python("-X", "importtime", *command, *words)
-        assert "usage: keras-ssm" in result.stdout
-        assert not re.search(r"\| +(keras|tensorflow|numpy)$", result.stderr, re.M)
+    assert "keras-ssm = keras_ssm_cli:main" in (ROOT / "setup.cfg").read_text()
+    result = python("-X", "importtime", "-m", "keras_ssm_cli", *words)
+    assert "usage: keras-ssm" in result.stdout
+    assert not re.search(r"\| +(keras|tensorflow|numpy)$", result.stderr, re.M)
 
 
 @on("jax", "torch")
@@ -32,7 +29,7 @@ def test_other_backends_need_no_tensorflow(tmp_path):
     program = WITHOUT.format(blocked=["tensorflow"]) + (
         "import keras_ssm\n"
         "assert 'keras_ssm.experiments' not in sys.modules\n"
-        "from keras_ssm.cli import main\n"
+        "from keras_ssm_cli import main\n"
         "sys.exit(main('compare --optimizers ssm --epochs 1 --seeds 1 --train-size 128 "
         "--test-size 64 --augment'.split()))"
     )
@@ -51,7 +48,8 @@ def test_importing_the_package_alone_lets_keras_load_a_file():
 @on("tensorflow")
 def test_wheel_runs_outside_the_checkout(tmp_path):
     source = tmp_path / "source"
-    shutil.copytree(ROOT / "keras_ssm", source / "keras_ssm")
+    for package in ("keras_ssm", "keras_ssm_cli"):
+        shutil.copytree(ROOT / package, source / package)
     for name in ("setup.cfg", "setup.py", "pyproject.toml", "README.md", "LICENSE"):
         shutil.copy(ROOT / name, source)
     python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, source)
@@ -78,13 +76,14 @@ def test_wheel_runs_outside_the_checkout(tmp_path):
 
 @on("tensorflow")
 def test_names_in_the_parser_are_those_of_the_experiments():
-    from keras_ssm.experiments import protocols, surfaces
+    from keras_ssm.experiments.paper import protocols
     from keras_ssm.experiments.speed import benchmark
     from keras_ssm.experiments.study import workloads
+    from keras_ssm.experiments.surfaces import functions
 
     assert set(cli.EXPERIMENTS) == {"rosenbrock", *protocols.PROTOCOLS}
     assert list(cli.WORKLOADS) == list(workloads.WORKLOADS)
-    assert set(cli.SURFACES) == set(surfaces.SURFACES)
+    assert set(cli.SURFACES) == set(functions.SURFACES)
     assert set(cli.TIMED) == set(benchmark.ENTRIES)
 
 

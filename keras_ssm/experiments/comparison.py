@@ -2,18 +2,19 @@
 
 import dataclasses
 import functools
-import math
 import os
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
+from matplotlib.figure import Figure
 
 from keras_ssm import checks
 from keras_ssm.experiments import data as datasets
-from keras_ssm.experiments import names, report, runner
+from keras_ssm.experiments import entrants, report, runner, sweeps
 from keras_ssm.experiments.records import Record
+from keras_ssm.experiments.task import Task
 
 # Metrics whose names contain one of these are better when higher, and others when lower.
 _HIGHER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "r2", "iou", "cosine", "correlation")
@@ -43,7 +44,9 @@ class Comparison:
             {
                 "optimizer": row["optimizer"],
                 "rate": row["learning_rate"],
-                title: report.show(_finals(runs), percent, self.higher_is_better),
+                title: sweeps.show(
+                    _finals(runs), self.higher_is_better, *((".2f", 100) if percent else (".4g", 1))
+                ),
                 "diverged": f"{row['diverged']} of {row['seeds']}",
             }
             | ({"note": row["note"]} if self.sweep else {})
@@ -97,12 +100,14 @@ def compare(
     rates = sorted({checks.POSITIVE.check("learning_rates", rate) for rate in learning_rates})
     field = dict(optimizers) if isinstance(optimizers, Mapping) else {}
     if all(isinstance(x, str) for x in optimizers) and not field:
-        field = names.parse_all([optimizers] if isinstance(optimizers, str) else list(optimizers))
+        field = entrants.parse_all(
+            [optimizers] if isinstance(optimizers, str) else list(optimizers)
+        )
     if not field or not all(isinstance(x, keras.Optimizer) for x in field.values()):
         checks.refuse("optimizers", optimizers, "names, or a dict of optimizers by label")
-    trials = {label: {r: names.at_rate(x, r) for r in rates} for label, x in field.items()}
+    trials = {label: {r: entrants.at_rate(x, r) for r in rates} for label, x in field.items()}
     score, higher = _score(metric, higher_is_better)
-    task = runner.Task(
+    task = Task(
         _unshared(build_model), _data(data), loss, metric, epochs, batch_size, mixed_precision
     )
     folder = None if out is None else Path(out)
@@ -123,7 +128,7 @@ def compare(
     for label, optimizer in field.items():
         note, first_seed = "", seeds if sweep else 0
         if rates:
-            rate = best_rate(sweep[label], higher) if sweep else rates[0]
+            rate = sweeps.best_rate(_outcomes(sweep[label]), higher) if sweep else rates[0]
             optimizer = trials[label][rate]
             if sweep and rate in (rates[0], rates[-1]):
                 note = "best rate is at the edge of the grid"
@@ -133,17 +138,6 @@ def compare(
     if folder:
         _write(result, folder, task.data.name)
     return result
-
-
-def best_rate(trials: Mapping[float, Sequence[Record]], higher_is_better: bool) -> float:
-    """Return the rate with the fewest failed seeds and, among those, the best median score."""
-
-    def rank(rate: float) -> tuple[int, float]:
-        median = report.spread(_finals(trials[rate]), higher_is_better)[0]
-        cost = math.inf if math.isnan(median) else -median if higher_is_better else median
-        return sum(record.failed for record in trials[rate]), cost
-
-    return min(trials, key=rank)
 
 
 def _unshared(build_model: Callable[[], keras.Model]) -> Callable[[], keras.Model]:
@@ -168,7 +162,7 @@ def _finals(runs: Sequence[Record]) -> list[float]:
 
 
 def _row(runs: Sequence[Record], higher_is_better: bool) -> dict[str, Any]:
-    median, low, high = report.spread(_finals(runs), higher_is_better)
+    median, low, high = sweeps.spread(_finals(runs), higher_is_better)
     return {
         "optimizer": runs[0].label,
         "learning_rate": runs[0].rate,
@@ -214,4 +208,17 @@ def _write(result: Comparison, folder: Path, title: str) -> None:
     groups = {f"{label} at {runs[0].rate}": runs for label, runs in result.runs.items()}
     report.plot_curves(folder / "curves.png", groups, title, f"test {result.score}")
     if result.sweep:
-        report.plot_sweep(folder / "sweep.png", result.sweep, result.score, result.higher_is_better)
+        figure = Figure(figsize=(8, 4.2), layout="constrained")
+        axes, found = figure.subplots(), {k: _outcomes(v) for k, v in result.sweep.items()}
+        lines = sweeps.draw(axes, found, result.higher_is_better)
+        axes.set_xlabel("learning rate (x above the plot: a seed failed)")
+        axes.set_ylabel(f"validation {result.score}", parse_math=False)
+        report.legend(figure, list(lines.values()), lines)
+        figure.savefig(folder / "sweep.png", dpi=100)
+
+
+def _outcomes(trials: Mapping[float, Sequence[Record]]) -> sweeps.Sweep:
+    return {
+        rate: [sweeps.Outcome(x.curve()[-1], x.failed) for x in runs]
+        for rate, runs in trials.items()
+    }

@@ -56,23 +56,6 @@ def epoch_rows(records: Iterable[Record], split: str = "test") -> list[Row]:
     ]
 
 
-def spread(values: Sequence[float], higher_is_better: bool = True) -> tuple[float, float, float]:
-    """Return the median, the lowest and the highest. NaN, a divergence, ranks as the worst."""
-    worst = -math.inf if higher_is_better else math.inf
-    ranked = np.where(np.isnan(values), worst, values)
-    low, high = ranked.min(), ranked.max()
-    return tuple(float(x) if math.isfinite(x) else math.nan for x in (np.median(ranked), low, high))  # type: ignore[return-value]
-
-
-def show(values: Sequence[float], percent: bool, higher_is_better: bool = True) -> str:
-    """Return the median, with the range if there are several values."""
-    median, low, high = (
-        "diverged" if math.isnan(x) else f"{100 * x:.2f}" if percent else f"{x:.4g}"
-        for x in spread(values, higher_is_better)
-    )
-    return median if low == high else f"{median} ({low} to {high})"
-
-
 def colours(count: int) -> list[Any]:
     """Return a colour for each of `count` optimizers."""
     palette = [colormaps["tab10"](i) for i in range(10)] + ["black", "gold"]
@@ -112,26 +95,4 @@ def plot_curves(path: Path, groups: Groups, title: str, score: str) -> None:
     failures = [sum(record.failed for record in runs) for runs in groups.values()]
     labels = [f"{x} ({n} failed)" if n else x for x, n in zip(groups, failures, strict=True)]
     legend(figure, handles, labels)
-    figure.savefig(path, dpi=100)
-
-
-def plot_sweep(
-    path: Path, sweep: Mapping[str, Mapping[float, Sequence[Record]]], score: str, higher: bool
-) -> None:
-    """Draw the median final score against the rate. A cross marks a rate at which a seed failed."""
-    figure = Figure(figsize=(8, 4.2), layout="constrained")
-    axes = figure.subplots()
-    handles = []
-    for i, (trials, colour) in enumerate(zip(sweep.values(), colours(len(sweep)), strict=True)):
-        finals = [[record.curve()[-1] for record in runs] for runs in trials.values()]
-        median, low, high = zip(*(spread(values, higher) for values in finals), strict=True)
-        handles += axes.plot(list(trials), median, marker="o", color=colour)
-        axes.fill_between(list(trials), low, high, color=colour, alpha=0.15)
-        failed = [rate for rate, runs in trials.items() if any(x.failed for x in runs)]
-        above = {"transform": axes.get_xaxis_transform(), "clip_on": False, "color": colour}
-        axes.plot(failed, [1.02 + 0.035 * i] * len(failed), "x", **above)
-    axes.set(xscale="log", xlabel="learning rate (x above the plot: a seed diverged or collapsed)")
-    axes.set_ylabel(f"validation {score}", parse_math=False)
-    axes.grid(alpha=0.3)
-    legend(figure, handles, sweep)
     figure.savefig(path, dpi=100)

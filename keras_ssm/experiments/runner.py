@@ -1,52 +1,21 @@
 """Training one model with one optimizer and one seed, resumably."""
 
 import contextlib
-import dataclasses
-import hashlib
-import json
 import math
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-from keras_ssm import checks, wrappers
-from keras_ssm.experiments import batches, records
-from keras_ssm.experiments.data import Data
+from keras_ssm import wrappers
+from keras_ssm.experiments import records, settings, sweeps
+from keras_ssm.experiments.data import batches
 from keras_ssm.experiments.records import Record
-
-LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-# Accuracy within this margin of the most common class's share counts as a collapse.
-COLLAPSE_MARGIN = 0.001
-
-
-@dataclasses.dataclass(frozen=True)
-class Task:
-    """What every optimizer of a comparison trains.
-
-    Attributes:
-        metric: What is scored, or None to score the loss.
-    """
-
-    build: Callable[[], keras.Model]
-    data: Data
-    loss: Any
-    metric: Any
-    epochs: int
-    batch_size: int
-    mixed_precision: bool = False
-
-    def __post_init__(self) -> None:
-        checks.integer("epochs", self.epochs, 1)
-        checks.integer("batch_size", self.batch_size, 1)
-
-    @property
-    def steps_per_epoch(self) -> int:
-        return math.ceil(len(self.data.train) / self.batch_size)
+from keras_ssm.experiments.task import Task, score_of
 
 
 def run(
@@ -67,7 +36,7 @@ def run(
         # Keras's default, jit_compile="auto", compiles the whole step wherever there is a GPU.
         model.compile(copy, task.loss, metrics=[_fresh(task.metric)] if task.metric else None)
         model.optimizer.build(model.trainable_variables)
-        record = Record(label, _settings(task, model, optimizer, seed, sample.y, outputs))
+        record = Record(label, settings.of_run(task, model, optimizer, seed, sample.y, outputs))
     files = records.Files(out / "runs", record) if out else None
     record = files.open() if files else record
     variables = model.variables + model.optimizer.variables
@@ -94,7 +63,7 @@ def _epoch(task: Task, model: keras.Model, record: Record, variables: list[Any])
         keras.utils.set_random_seed(int(np.random.default_rng((seed, epoch)).integers(2**31)))
     state: list[np.ndarray] = []
     keep_state = keras.callbacks.LambdaCallback(
-        on_epoch_end=lambda *_, **__: state.extend(map(_portable, variables))
+        on_epoch_end=lambda *_, **__: state.extend(map(settings.portable, variables))
     )
     data = batches.training(task.data, task.batch_size, seed, epoch)
     history = model.fit(data, verbose=0, shuffle=False, callbacks=[keep_state]).history
@@ -104,9 +73,9 @@ def _epoch(task: Task, model: keras.Model, record: Record, variables: list[Any])
         _assign(variables, state)  # `fit` left the averages in the weights, to be scored.
     values = {
         "loss": test["loss"],
-        "score": _score(test),
+        "score": score_of(test),
         "train_loss": train["loss"],
-        "train_score": _score(train),
+        "train_score": score_of(train),
         "seconds": round(time.perf_counter() - start, 2),
     }
     record.epochs.append({k: float(v) if math.isfinite(v) else None for k, v in values.items()})
@@ -114,13 +83,8 @@ def _epoch(task: Task, model: keras.Model, record: Record, variables: list[Any])
         record.status = "diverged"
         record.epochs[-1]["score"] = None
     elif epoch + 1 == task.epochs:
-        record.status = _final_status(task, test["loss"], _score(test))
+        record.status = _final_status(task, test["loss"], score_of(test))
     return state
-
-
-def _score(logs: dict[str, Any]) -> Any:
-    """Return the first metric in Keras's logs, or the loss if there is none."""
-    return next((value for name, value in logs.items() if not name.endswith("loss")), logs["loss"])
 
 
 def _final_status(task: Task, loss: float, score: float) -> str:
@@ -129,82 +93,13 @@ def _final_status(task: Task, loss: float, score: float) -> str:
     labels = task.data.test.y
     if task.metric == "accuracy" and getattr(labels, "size", None) == len(task.data.test):
         commonest = np.unique(labels, return_counts=True)[1].max() / len(labels)
-        if score <= commonest + COLLAPSE_MARGIN:
+        if sweeps.collapsed(score, commonest, higher_is_better=True):
             return "collapsed"
     return "finished"
 
 
-def _settings(
-    task: Task, model: keras.Model, optimizer: keras.Optimizer, seed: int, y: Any, outputs: Any
-) -> dict[str, Any]:
-    # A config cannot show that the code of a layer, loss or metric changed, but its result can.
-    first = {"first_loss": model.compute_loss(y=y, y_pred=outputs)}
-    if callable(task.metric):
-        first["first_score"] = _score(model.compute_metrics(None, y, outputs))
-    return {
-        "model": {
-            **fingerprint(model),
-            **{name: f"{float(keras.ops.convert_to_numpy(x)):.3g}" for name, x in first.items()},
-        },
-        "data": {
-            "train": len(task.data.train),
-            "scored": len(task.data.test),
-            "augment": task.data.augment,
-            "digest": task.data.digest,
-        },
-        "optimizer": plain(optimizer),
-        "loss": plain(task.loss),
-        "metric": plain(task.metric),
-        "epochs": task.epochs,
-        "batch_size": task.batch_size,
-        "mixed_precision": task.mixed_precision,
-        "backend": keras.config.backend(),
-        "seed": seed,
-    }
-
-
-def fingerprint(model: keras.Model) -> dict[str, str]:
-    """Return hashes of a model's layers and of its weights."""
-    weights = hashlib.sha256()
-    for weight in model.weights:
-        weights.update(_portable(weight).tobytes())
-    layers = records.digest(plain(list(_layer_configs(model))))
-    return {"layers": layers, "weights": weights.hexdigest()[:12]}
-
-
-def _layer_configs(model: keras.Model) -> Iterator[Any]:
-    for layer in model.layers:
-        if isinstance(layer, keras.Model):
-            yield list(_layer_configs(layer))
-            continue
-        try:
-            yield [type(layer).__name__, layer.get_config()]
-        except NotImplementedError:  # A custom layer need not have a config.
-            yield type(layer).__name__
-
-
-def plain(value: Any) -> Any:
-    """Return a config without the names and ids that differ from one process to the next."""
-
-    def describe(x: Any) -> Any:
-        if hasattr(x, "get_config"):
-            return {"class": type(x).__name__, **x.get_config()}
-        return x.tolist() if hasattr(x, "tolist") else getattr(x, "__name__", type(x).__name__)
-
-    def clean(entry: dict[str, Any]) -> dict[str, Any]:
-        dropped = ("name", "shared_object_id", "module", "registered_name", "code")
-        return {key: x for key, x in entry.items() if key not in dropped and x is not None}
-
-    return json.loads(json.dumps(value, default=describe), object_hook=clean)
-
-
 def _fresh(metric: Any) -> Any:
     return metric.from_config(metric.get_config()) if isinstance(metric, keras.Metric) else metric
-
-
-def _portable(variable: keras.Variable) -> np.ndarray:
-    value = np.array(keras.ops.convert_to_numpy(variable))
-    return value.astype("float32") if variable.dtype == "bfloat16" else value
 
 
 def _assign(variables: list[Any], values: list[np.ndarray]) -> None:

@@ -9,9 +9,11 @@ from PIL import Image
 from support import assert_close, numpy, on, reference, rows_of
 
 import keras_ssm
-from keras_ssm.cli import main
-from keras_ssm.experiments import data, protocols, reproduce, surfaces
+from keras_ssm.experiments import data
+from keras_ssm.experiments.paper import protocols, reproduce
 from keras_ssm.experiments.speed import benchmark, steppers
+from keras_ssm.experiments.surfaces import functions, trails
+from keras_ssm_cli import main
 
 SMALL = "--data fashion_mnist_small --train-size 16 --test-size 16 --epochs 1 --seeds 1"
 
@@ -96,17 +98,17 @@ def test_shortening_scales_the_rate_schedule(epochs, first, second):
 
 
 @on("torch")
-@pytest.mark.parametrize("name", surfaces.SURFACES)
+@pytest.mark.parametrize("name", functions.SURFACES)
 def test_surface_gradient_matches_finite_differences(name):
-    surface, point = surfaces.SURFACES[name], np.array([0.3, -0.7])
+    surface, point = functions.SURFACES[name], np.array([0.3, -0.7])
     sides = [[surface.height(*(point + s * 1e-6 * axis)) for axis in np.eye(2)] for s in (1, -1)]
     assert_close([surface.gradient(point)], [np.subtract(*sides) / 2e-6], 1e-6)
     assert not surface.minimum or surface.height(*surface.minimum) == 0
 
 
 def test_trail_and_its_drops_match_the_reference():
-    surface = surfaces.SURFACES["rosenbrock"]
-    trail = surfaces.trace(surface, keras_ssm.SSM(0.001, threshold=30), 20)
+    surface = functions.SURFACES["rosenbrock"]
+    trail = trails.trace(surface, keras_ssm.SSM(0.001, threshold=30), 20)
     oracles = [reference("SSM-history", x, threshold=30) for x in surface.start]
     for point in trail.points[1:]:
         gradient = surface.gradient(np.array([x.weight for x in oracles]))

@@ -9,7 +9,7 @@ import pytest
 from support import ROOT, fit_by_hand, make, network, on, regression, rows_of, weights_of
 
 import keras_ssm
-from keras_ssm.experiments import comparison, names, records, runner
+from keras_ssm.experiments import comparison, entrants, records, runner
 
 DATA = (regression(), regression(8))
 
@@ -173,11 +173,11 @@ def test_layers_shared_between_runs_are_refused():
 
 @on("torch")
 def test_names_and_directions():
-    label, optimizer = names.parse("keras.SGD:momentum=0.9,nesterov=true,clipnorm=1")
+    label, optimizer = entrants.parse("keras.SGD:momentum=0.9,nesterov=true,clipnorm=1")
     assert isinstance(optimizer, keras.optimizers.SGD)
     assert (optimizer.momentum, optimizer.nesterov, optimizer.clipnorm) == (0.9, True, 1.0)
     assert label.startswith("keras.SGD:")
-    assert [names.parse(x)[0] for x in ("adam", "keras.adam", "Lion")] == [
+    assert [entrants.parse(x)[0] for x in ("adam", "keras.adam", "Lion")] == [
         *("Adam", "keras.Adam", "keras.Lion")
     ]
     metrics = ("accuracy", keras.metrics.R2Score(), "mse", keras.metrics.Hinge(name="acc"))

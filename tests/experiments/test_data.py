@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import assert_same, on
 
-from keras_ssm.experiments import batches, data, sources
+from keras_ssm.experiments import data
+from keras_ssm.experiments.data import batches, sources
 
 pytestmark = on("tensorflow")
 X = np.random.default_rng(0).integers(256, size=(30, 12, 14), dtype="uint8")

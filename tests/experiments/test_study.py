@@ -14,7 +14,6 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import ROOT, assert_close, fit_by_hand, network, numpy, on, python, regression, rows_of
 
-from keras_ssm.cli import main
 from keras_ssm.experiments.data import Split
 from keras_ssm.experiments.study import (
     contenders,
@@ -27,6 +26,7 @@ from keras_ssm.experiments.study import (
     workloads,
 )
 from keras_ssm.experiments.study.sheets import Run, Sheet
+from keras_ssm_cli import main
 
 pytestmark = on("jax")
 CONTENDERS = contenders.CONTENDERS

@@ -12,7 +12,8 @@ import numpy as np
 import pytest
 from support import on
 
-from keras_ssm.experiments import data, sources
+from keras_ssm.experiments import data
+from keras_ssm.experiments.data import sources
 
 pytestmark = on("tensorflow")
 

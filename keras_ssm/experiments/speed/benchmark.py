@@ -18,7 +18,8 @@ import numpy as np
 
 from keras_ssm import checks, optimizers
 from keras_ssm.callbacks import SwitchMonitor
-from keras_ssm.experiments import models, records, report, runner
+from keras_ssm.experiments import models, records, report
+from keras_ssm.experiments.models import networks
 from keras_ssm.experiments.speed import steppers
 from keras_ssm.experiments.speed.steppers import Problem, Stepper
 
@@ -199,7 +200,7 @@ def _fits(rounds: int) -> Iterator[report.Row]:
         for who, optimizer in field.items():
             keras.utils.set_random_seed(0)
             model = models.resnet()
-            model.compile(optimizer, runner.LOGITS, jit_compile=mode == "xla")
+            model.compile(optimizer, networks.LOGITS, jit_compile=mode == "xla")
             turns[who] = functools.partial(_fit_turn, model, data)
         monitor = SwitchMonitor()  # It stays on the last model, which then compiles only once.
         monitor.set_model(model)

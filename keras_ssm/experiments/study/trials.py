@@ -14,7 +14,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm.experiments import records, runner
+from keras_ssm.experiments import records, sweeps
+from keras_ssm.experiments.settings import fingerprint, plain
 from keras_ssm.experiments.study import measures, training
 from keras_ssm.experiments.study.contenders import OURS, Contender
 from keras_ssm.experiments.study.sheets import Run, Sheet
@@ -36,10 +37,10 @@ class Trials:
         self, trainer: Trainer, contender: Contender, folder: Path, ours: Sheet | None = None
     ) -> None:
         self._trainer, self._contender, self._folder, self._ours = trainer, contender, folder, ours
-        workload, optimizer = trainer.workload, runner.plain(contender.make())
+        workload, optimizer = trainer.workload, plain(contender.make())
         self._default_rate = float(f"{optimizer.pop('learning_rate'):.6g}")
         settings = {
-            "model": runner.fingerprint(trainer.model(0)),
+            "model": fingerprint(trainer.model(0)),
             "data": trainer.problem.digest,
             "steps": workload.steps,
             "batch_size": workload.batch_size,
@@ -105,7 +106,7 @@ class Trials:
             rate,
             seed,
             errors=[round(error, 5) if math.isfinite(error) else None for error in errors],
-            diverged=errors[-1] >= self._trainer.guessing_error(test) - runner.COLLAPSE_MARGIN,
+            diverged=errors[-1] >= self._trainer.guessing_error(test) - sweeps.COLLAPSE_MARGIN,
             dropped=dropped,
             seconds=round(time.perf_counter() - start, 1),
             versions=", ".join(map(" ".join, records.versions().items())),

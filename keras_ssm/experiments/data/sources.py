@@ -31,7 +31,7 @@ def read(source: str, image_size: int | None = None) -> Arrays:
     if is_folder:
         return _read_folder(path, image_size)
     if source == BUNDLED:
-        return _read_npz(Path(__file__).with_name("assets") / f"{BUNDLED}.npz")
+        return _read_npz(Path(__file__).parents[1] / "assets" / f"{BUNDLED}.npz")
     if source in TFDS_NAMES:
         return _read_tfds(source)
     if path.is_file():

@@ -6,8 +6,11 @@ from typing import Any
 import keras
 
 from keras_ssm import checks, optimizers
-from keras_ssm.experiments import data, models, protocols, report, runner
-from keras_ssm.experiments.protocols import PROTOCOLS, Protocol
+from keras_ssm.experiments import data, models, report, runner, sweeps
+from keras_ssm.experiments.models.networks import LOGITS
+from keras_ssm.experiments.paper import protocols
+from keras_ssm.experiments.paper.protocols import PROTOCOLS, Protocol
+from keras_ssm.experiments.task import Task
 
 
 def rate_schedule(protocol: Protocol, epochs: int, steps_per_epoch: int) -> Any:
@@ -52,10 +55,10 @@ def reproduce(
     epochs = protocol.epochs if epochs is None else epochs
     whole = data.load(source or protocol.data, augment=protocol.data != "mnist")
     used, builder = whole.subset(train_size, test_size), models.by_name(protocol.model)
-    task = runner.Task(
+    task = Task(
         lambda: builder(used.train.x.shape[1:], int(used.classes or 0)),
         used,
-        runner.LOGITS,
+        LOGITS,
         "accuracy",
         epochs,
         protocol.batch_size,
@@ -78,7 +81,9 @@ def reproduce(
     for label, runs in groups.items():
         row = {"optimizer": label}
         for figure in protocol.figures:
-            measured = report.show(list(map(figure.measure(protocol.epochs), runs)), percent=True)
+            measured = sweeps.show(
+                list(map(figure.measure(protocol.epochs), runs)), True, ".2f", 100
+            )
             paper = f" [paper: {figure.paper[label]}]" if label in figure.paper else ""
             row[_unique(figure.title(epochs, protocol.epochs), row)] = measured + paper
         rows.append(row | {"failed": f"{sum(record.failed for record in runs)} of {seeds}"})

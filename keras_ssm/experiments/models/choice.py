@@ -8,15 +8,15 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm.experiments import models, runner
 from keras_ssm.experiments.data import Data
+from keras_ssm.experiments.models import networks
 
 
 def choose(name: str, data: Data, pixels_given: bool) -> tuple[Callable[[], keras.Model], Any]:
     """Return a builder and a loss for a built-in name or a .keras file."""
     shape, classes = data.train.x.shape[1:], int(data.classes or 0)
     if not name.endswith(".keras"):
-        return functools.partial(models.by_name(name), shape, classes), runner.LOGITS
+        return functools.partial(networks.by_name(name), shape, classes), networks.LOGITS
     if not Path(name).is_file():
         raise ValueError(f"The model file {name} does not exist.")
     build = functools.partial(_load, name, shape)

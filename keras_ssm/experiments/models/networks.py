@@ -10,6 +10,7 @@ from keras import layers
 from keras_ssm import checks
 
 Shape = tuple[int, ...]
+LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
 
 
 def lenet(input_shape: Shape = (28, 28, 1), classes: int = 10) -> keras.Model:

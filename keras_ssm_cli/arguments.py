@@ -1,12 +1,7 @@
-"""The arguments of `keras-ssm`. Nothing here imports Keras before a command runs."""
+"""The arguments of `keras-ssm`."""
 
 import argparse
-import os
-import sys
-from collections.abc import Sequence
 from pathlib import Path
-
-from keras_ssm import __version__
 
 EXPERIMENTS = (
     "rosenbrock",
@@ -48,7 +43,7 @@ def _rate(text: str) -> float:
 def parser() -> argparse.ArgumentParser:
     """Return the parser of all commands."""
     top = argparse.ArgumentParser(prog="keras-ssm", description="See whether SSM helps.")
-    top.add_argument("--version", action="version", version=__version__)
+    top.add_argument("--version", action="store_true", help="show the version and exit")
     commands = top.add_subparsers(dest="command", metavar="COMMAND")
 
     def command(name: str, text: str) -> argparse.ArgumentParser:
@@ -174,103 +169,3 @@ def parser() -> argparse.ArgumentParser:
     add("--rounds", type=_count, default=15, metavar="N", help="default: 15")
     add("--keras-only", action="store_true", help="leave out optax and torch.optim")
     return top
-
-
-def _compare(args: argparse.Namespace) -> str:
-    from keras_ssm.experiments import classifiers, comparison, data, names
-
-    if args.learning_rate and any("learning_rate=" in name for name in args.optimizers):
-        raise ValueError("Give the rate with --learning-rate or as learning_rate=, not both.")
-    if args.mixed_precision and args.model.endswith(".keras"):
-        raise ValueError("A model file keeps its own dtypes, so --mixed-precision cannot apply.")
-    field = names.parse_all(args.optimizers)
-    pixels = args.pixels or "standardised"
-    loaded = data.load(args.data, image_size=args.image_size, pixels=pixels, augment=args.augment)
-    build, loss = classifiers.choose(args.model, loaded, args.pixels is not None)
-    result = comparison.compare(
-        build,
-        loaded.subset(args.train_size, args.test_size),
-        loss=loss,
-        metric="accuracy",
-        optimizers=field,
-        learning_rates=args.learning_rate,
-        epochs=args.epochs,
-        batch_size=args.batch_size,
-        seeds=args.seeds,
-        mixed_precision=args.mixed_precision,
-        out=args.out,
-    )
-    advice = "\n\nNo rate was tuned. For a fair race, give --learning-rate several values."
-    return f"{result}{'' if result.sweep else advice}"
-
-
-def _reproduce(args: argparse.Namespace) -> str:
-    from keras_ssm.experiments import reproduce, surface_views
-
-    if args.name == "rosenbrock":
-        if args.data or args.train_size or args.test_size or args.mixed_precision or args.seeds > 1:
-            raise ValueError("rosenbrock trains no network. It takes only --epochs, as steps.")
-        return surface_views.rosenbrock(args.epochs, args.out)
-    return reproduce.reproduce(
-        args.name,
-        args.out,
-        source=args.data,
-        epochs=args.epochs,
-        seeds=args.seeds,
-        train_size=args.train_size,
-        test_size=args.test_size,
-        mixed_precision=args.mixed_precision,
-    )
-
-
-def _study(args: argparse.Namespace) -> str:
-    os.environ.setdefault("KERAS_BACKEND", "jax")
-    try:
-        from keras_ssm.experiments.study import command, workloads
-
-        sources = workloads.Sources(args.fashion_mnist, args.cifar10, args.wordnet)
-        return command.study(sources, args.workloads, args.optimizers, args.out)
-    except ModuleNotFoundError as error:
-        raise ValueError(f'{error}. In a checkout, run: pip install ".[study]"') from error
-
-
-def _surface(args: argparse.Namespace) -> str:
-    from keras_ssm.experiments.surface_views import surface
-
-    return surface(args.name, args.optimizers, args.steps, args.learning_rate, args.gif, args.out)
-
-
-def _speed(args: argparse.Namespace) -> str:
-    # Three frameworks may share one GPU, so none may claim all of its memory at the start.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
-    from keras_ssm.experiments.speed import benchmark
-
-    return benchmark.run(args.sizes, args.optimizers, args.rounds, not args.keras_only, args.out)
-
-
-def main(argv: Sequence[str] | None = None) -> int:
-    """Run a command and return the exit status."""
-    top = parser()
-    args = top.parse_args(argv)
-    if args.command is None:
-        top.print_help()
-        return 0
-    args.out = args.out or Path("results", args.command, getattr(args, "name", ""))
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
-    run = {
-        "compare": _compare,
-        "reproduce": _reproduce,
-        "study": _study,
-        "surface": _surface,
-        "speed": _speed,
-    }
-    try:
-        print(f"{run[args.command](args)}\n\nThe files are in {args.out}")
-    except (ValueError, OSError) as error:
-        print(f"keras-ssm: error: {error}", file=sys.stderr)
-        return 2
-    except KeyboardInterrupt:
-        print("\nStopped. Training continues from what was saved if rerun.", file=sys.stderr)
-        return 130
-    return 0

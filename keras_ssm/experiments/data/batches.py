@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm.experiments.data import Data, Split
+from keras_ssm.experiments.data.dataset import Data, Split
 
 PADDING = 4
 Plan = dict[str, np.ndarray]

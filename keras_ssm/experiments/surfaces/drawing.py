@@ -1,6 +1,6 @@
-"""`keras-ssm surface` and `reproduce rosenbrock`: paths on contour and 3-D views."""
+"""Paths on contour and 3-D views."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,63 +9,19 @@ from matplotlib.animation import FuncAnimation, PillowWriter
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 
-from keras_ssm import optimizers
-from keras_ssm.experiments import names, protocols, report, surfaces
-from keras_ssm.experiments.surfaces import SURFACES, Surface, Trail
+from keras_ssm.experiments import report
+from keras_ssm.experiments.surfaces.functions import SURFACES, Surface
+from keras_ssm.experiments.surfaces.trails import Trail, point_rows, summary
 
 MOST_FRAMES = 40
 
 
-def surface(
-    name: str, chosen: Sequence[str], steps: int | None, rate: float | None, gif: bool, out: Path
-) -> str:
-    """Trace the optimizers on a surface, write the files, and return the table."""
-    shape, trails = SURFACES[name], {}
-    for label, optimizer in names.parse_all(chosen).items():
-        if "learning_rate=" not in label:
-            own = surfaces.default_rate(shape, optimizer) if rate is None else rate
-            label, optimizer = f"{label} at {own:g}", names.at_rate(optimizer, own)
-        trails[label] = surfaces.trace(shape, optimizer, steps or shape.steps)
-    return report.table(_write(name, trails, gif, out))
-
-
-def rosenbrock(steps: int | None, out: Path) -> str:
-    """Rerun the paper's Rosenbrock figures. It gives no rate, so the table covers several."""
-    shape = SURFACES["rosenbrock"]
-    steps = steps or shape.steps
-    paper = {protocols.MOMENTUM: "overshoots clearly", protocols.PAPER: "overshoots slightly"}
-    rows: dict[str, dict[str, Any]] = {}
-    for rate in (shape.rate / 4, shape.rate / 2, shape.rate, 2 * shape.rate):
-        field = {
-            protocols.MOMENTUM: optimizers.Momentum(rate),
-            protocols.PAPER: optimizers.SSM.from_paper(steps, learning_rate=rate),
-            protocols.DEFAULT: optimizers.SSM(rate),
-            protocols.FIXED: optimizers.SSM(rate, threshold=30.0),
-            protocols.SGD: optimizers.SGD(rate),
-            "SSM:curvature=gradient": optimizers.SSM(rate, curvature="gradient"),
-        }
-        trails = {label: surfaces.trace(shape, x, steps) for label, x in field.items()}
-        if rate == shape.rate:
-            _write("rosenbrock", trails, False, out)
-        for label, trail in trails.items():
-            found = surfaces.summary(shape, label, trail)
-            cell = "diverged" if trail.diverged else f"{found['rebound']} / {found['final height']}"
-            row = rows.setdefault(label, {"optimizer": label, "paper": paper.get(label, "")})
-            row[f"rate {rate:g}"] = cell
-    report.write_csv(out / "summary.csv", list(rows.values()))
-    return (
-        f"rosenbrock: {steps} steps from {shape.start}; the figure shows rate {shape.rate}\n\n"
-        f"{report.table(list(rows.values()))}\n\n"
-        "Each cell is the rebound, the most that f climbs above its lowest value so far, and the "
-        "final f."
-    )
-
-
-def _write(name: str, trails: Mapping[str, Trail], gif: bool, out: Path) -> list[dict[str, Any]]:
+def write(name: str, trails: Mapping[str, Trail], gif: bool, out: Path) -> list[dict[str, Any]]:
+    """Write the points and the pictures, and return a row that sums up each path."""
     shape = SURFACES[name]
     out.mkdir(parents=True, exist_ok=True)
-    rows = [surfaces.summary(shape, label, trail) for label, trail in trails.items()]
-    report.write_csv(out / f"{name}.csv", surfaces.point_rows(shape, trails))
+    rows = [summary(shape, label, trail) for label, trail in trails.items()]
+    report.write_csv(out / f"{name}.csv", point_rows(shape, trails))
     figure, show = _draw(name, shape, trails)
     length = max(len(trail.points) for trail in trails.values())
     show(length)

@@ -1,0 +1,78 @@
+"""A data set in memory: its two splits, and how its inputs are prepared."""
+
+import dataclasses
+import functools
+import hashlib
+from typing import Any
+
+import keras
+import numpy as np
+
+
+@dataclasses.dataclass(frozen=True)
+class Split:
+    """Inputs and targets, each an array or a nest of arrays with one row per example."""
+
+    x: Any
+    y: Any
+
+    def __len__(self) -> int:
+        return len(keras.tree.flatten(self.y)[0])
+
+    def take(self, rows: np.ndarray) -> "Split":
+        return Split(*keras.tree.map_structure(lambda array: array[rows], (self.x, self.y)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    """A training split, the split that is scored, and how to prepare the inputs.
+
+    Attributes:
+        classes: The number of classes, or None if the targets are used as they are.
+        scale: The offset and divisor that prepare an input, or None to leave it alone.
+        augment: Whether training images are padded by 4, cropped at random and flipped.
+    """
+
+    name: str
+    train: Split
+    test: Split
+    classes: int | None = None
+    scale: tuple[np.ndarray, np.ndarray] | None = None
+    augment: bool = False
+
+    @functools.cached_property
+    def digest(self) -> str:
+        """A hash of everything that affects training and scores."""
+        digest = hashlib.sha256(repr((self.classes, self.augment)).encode())
+        parts = (self.train.x, self.train.y, self.test.x, self.test.y, self.scale or ())
+        for array in keras.tree.flatten(parts):
+            digest.update(repr((array.shape, array.dtype.str)).encode())
+            digest.update(np.ascontiguousarray(array).tobytes())
+        return digest.hexdigest()[:16]
+
+    def prepare(self, x: Any) -> Any:
+        """Return inputs as the model receives them."""
+        return x if self.scale is None else (x.astype("float32") - self.scale[0]) / self.scale[1]
+
+    def arrays(self) -> tuple[tuple[Any, Any], ...]:
+        """Return `((x_train, y_train), (x_test, y_test))`, prepared for `model.fit`."""
+        return tuple((self.prepare(split.x), split.y) for split in (self.train, self.test))
+
+    def for_validation(self) -> "Data":
+        """Return the data with a tenth of the training split in place of the test split."""
+        held, kept = np.split(shuffled_rows(self.train), [max(1, len(self.train) // 10)])
+        return dataclasses.replace(self, train=self.train.take(kept), test=self.train.take(held))
+
+    def subset(self, train: int | None, test: int | None) -> "Data":
+        """Return at most so many examples of each split, the same ones every time."""
+        splits = {
+            name: split.take(shuffled_rows(split)[:size])
+            for name, split, size in (("train", self.train, train), ("test", self.test, test))
+            if size is not None and size < len(split)
+        }
+        return dataclasses.replace(self, **splits)  # type: ignore[arg-type]
+
+
+def shuffled_rows(split: Split) -> np.ndarray:
+    """Return the rows shuffled, in the same way every time."""
+    return np.random.default_rng(0).permutation(len(split))

@@ -1,0 +1,1 @@
+"""`keras-ssm reproduce`: the experiments of the SSM paper."""

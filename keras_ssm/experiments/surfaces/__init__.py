@@ -1,0 +1,1 @@
+"""`keras-ssm surface`: the paths of optimizers on functions of two variables."""

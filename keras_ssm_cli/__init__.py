@@ -1,0 +1,46 @@
+"""The `keras-ssm` command.
+
+Importing `keras_ssm` loads Keras, which fixes the backend and takes seconds. The command lies
+outside that package so that it can answer `--help` at once, and choose a backend first.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from importlib import metadata
+from pathlib import Path
+
+from keras_ssm_cli import commands
+from keras_ssm_cli.arguments import parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run a command and return the exit status."""
+    top = parser()
+    args = top.parse_args(argv)
+    if args.version:
+        print(_version())
+        return 0
+    if args.command is None:
+        top.print_help()
+        return 0
+    args.out = args.out or Path("results", args.command, getattr(args, "name", ""))
+    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    try:
+        print(f"{getattr(commands, args.command)(args)}\n\nThe files are in {args.out}")
+    except (ValueError, OSError) as error:
+        print(f"keras-ssm: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("\nStopped. Training continues from what was saved if rerun.", file=sys.stderr)
+        return 130
+    return 0
+
+
+def _version() -> str:
+    try:
+        return metadata.version("keras_ssm")
+    except metadata.PackageNotFoundError:  # A checkout that is not installed.
+        from keras_ssm import __version__
+
+        return __version__

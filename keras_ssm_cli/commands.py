@@ -1,0 +1,78 @@
+"""From parsed arguments to the experiments. Each command imports Keras only when it runs."""
+
+import argparse
+import os
+
+
+def compare(args: argparse.Namespace) -> str:
+    from keras_ssm.experiments import comparison, data, entrants
+    from keras_ssm.experiments.models import choice
+
+    if args.learning_rate and any("learning_rate=" in name for name in args.optimizers):
+        raise ValueError("Give the rate with --learning-rate or as learning_rate=, not both.")
+    if args.mixed_precision and args.model.endswith(".keras"):
+        raise ValueError("A model file keeps its own dtypes, so --mixed-precision cannot apply.")
+    field = entrants.parse_all(args.optimizers)
+    pixels = args.pixels or "standardised"
+    loaded = data.load(args.data, image_size=args.image_size, pixels=pixels, augment=args.augment)
+    build, loss = choice.choose(args.model, loaded, args.pixels is not None)
+    result = comparison.compare(
+        build,
+        loaded.subset(args.train_size, args.test_size),
+        loss=loss,
+        metric="accuracy",
+        optimizers=field,
+        learning_rates=args.learning_rate,
+        epochs=args.epochs,
+        batch_size=args.batch_size,
+        seeds=args.seeds,
+        mixed_precision=args.mixed_precision,
+        out=args.out,
+    )
+    advice = "\n\nNo rate was tuned. For a fair race, give --learning-rate several values."
+    return f"{result}{'' if result.sweep else advice}"
+
+
+def reproduce(args: argparse.Namespace) -> str:
+    from keras_ssm.experiments.paper import reproduce, rosenbrock
+
+    if args.name == "rosenbrock":
+        if args.data or args.train_size or args.test_size or args.mixed_precision or args.seeds > 1:
+            raise ValueError("rosenbrock trains no network. It takes only --epochs, as steps.")
+        return rosenbrock.rosenbrock(args.epochs, args.out)
+    return reproduce.reproduce(
+        args.name,
+        args.out,
+        source=args.data,
+        epochs=args.epochs,
+        seeds=args.seeds,
+        train_size=args.train_size,
+        test_size=args.test_size,
+        mixed_precision=args.mixed_precision,
+    )
+
+
+def study(args: argparse.Namespace) -> str:
+    os.environ.setdefault("KERAS_BACKEND", "jax")
+    try:
+        from keras_ssm.experiments.study import command, workloads
+
+        sources = workloads.Sources(args.fashion_mnist, args.cifar10, args.wordnet)
+        return command.study(sources, args.workloads, args.optimizers, args.out)
+    except ModuleNotFoundError as error:
+        raise ValueError(f'{error}. In a checkout, run: pip install ".[study]"') from error
+
+
+def surface(args: argparse.Namespace) -> str:
+    from keras_ssm.experiments.surfaces.command import surface
+
+    return surface(args.name, args.optimizers, args.steps, args.learning_rate, args.gif, args.out)
+
+
+def speed(args: argparse.Namespace) -> str:
+    # Three frameworks may share one GPU, so none may claim all of its memory at the start.
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    from keras_ssm.experiments.speed import benchmark
+
+    return benchmark.run(args.sizes, args.optimizers, args.rounds, not args.keras_only, args.out)
