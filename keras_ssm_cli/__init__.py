@@ -31,6 +31,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         print(f"keras-ssm: error: {error}", file=sys.stderr)
         return 2
+    except MemoryError as error:
+        print(f"keras-ssm: error: Out of memory; use less data. {error}", file=sys.stderr)
+        return 2
     except KeyboardInterrupt:
         print("\nStopped. Training continues from what was saved if rerun.", file=sys.stderr)
         return 130

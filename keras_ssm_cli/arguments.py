@@ -51,9 +51,9 @@ def parser() -> argparse.ArgumentParser:
         sub.add_argument("--out", type=Path, metavar="DIR", help="default: a folder in results/")
         return sub
 
-    def training(sub: argparse.ArgumentParser, epochs: int | None, seeds: int) -> None:
-        add, length = sub.add_argument, epochs or "the paper's; another number scales the schedule"
-        add("--epochs", type=_count, default=epochs, metavar="N", help=f"default: {length}")
+    def training(sub: argparse.ArgumentParser, epochs: str, seeds: int) -> None:
+        add = sub.add_argument
+        add("--epochs", type=_count, metavar="N", help=f"default: {epochs}")
         add("--seeds", type=_count, default=seeds, metavar="N", help=f"runs each, default: {seeds}")
         add("--train-size", type=_count, metavar="N", help="train on only N examples")
         add("--test-size", type=_count, metavar="N", help="score on only N examples")
@@ -64,7 +64,7 @@ def parser() -> argparse.ArgumentParser:
     add(
         "--optimizers",
         nargs="+",
-        default=["ssm", "momentum", "adam"],
+        default=[],
         metavar="NAME",
         help=f"{_OPTIMIZERS} (default: ssm momentum adam)",
     )
@@ -77,15 +77,26 @@ def parser() -> argparse.ArgumentParser:
         help="one rate for all, or several to sweep (default: each optimizer's own)",
     )
     add(
+        "--schedule",
+        choices=("constant", "cosine"),
+        default="constant",
+        help="cosine warms up to the rate and then decays to 0 (default: constant)",
+    )
+    add(
         "--model",
-        default="lenet",
-        help="lenet (default), resnet[DEPTH], densenet[DEPTH] or a .keras file",
+        help="mlp, lenet, resnet[DEPTH], densenet[DEPTH] or a .keras file (default: lenet for "
+        "images, else mlp)",
     )
     add(
         "--data",
         default="fashion_mnist_small",
-        help=f"{_DATA} (default: a shipped subset of Fashion-MNIST)",
+        help=f"a CSV file, {_DATA} (default: a shipped subset of Fashion-MNIST)",
     )
+    add("--target", metavar="COLUMN", help="the column of a CSV file to predict")
+    add("--task", choices=("classification", "regression"), help="default: the targets decide")
+    add("--ignore", nargs="+", default=[], metavar="COLUMN", help="columns to leave out")
+    add("--decimal", choices=(".", ","), metavar="MARK", help=". or , if a CSV file leaves it open")
+    add("--subfolders", choices=("classes", "splits"), help="if a folder leaves it open")
     add("--batch-size", type=_count, default=64, metavar="N", help="default: 64")
     add("--image-size", type=_count, metavar="N", help="resize a folder's images to N by N")
     add(
@@ -98,12 +109,20 @@ def parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="pad, crop and flip (default: for cifar10 and cifar100 only)",
     )
-    training(sub, epochs=6, seeds=2)
+    training(sub, epochs="6, and up to 40 for a small table", seeds=2)
 
     sub = command("reproduce", "rerun an experiment of the SSM paper")
     sub.add_argument("name", choices=EXPERIMENTS)
     sub.add_argument("--data", help=f"{_DATA} (default: the paper's, from tensorflow-datasets)")
-    training(sub, epochs=None, seeds=1)
+    sub.add_argument(
+        "--optimizers",
+        nargs="+",
+        default=[],
+        metavar="NAME",
+        help="as for compare, or ssm.from_paper; momentum:learning_rate=0.02 starts the "
+        "protocol's schedule at that rate (default: the paper's two, ssm and sgd)",
+    )
+    training(sub, epochs="the paper's; another number scales the schedule", seeds=1)
 
     add = command("study", "measure how much tuning each optimizer needs; takes hours").add_argument
     add(

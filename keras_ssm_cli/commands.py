@@ -1,7 +1,13 @@
 """From parsed arguments to the experiments. Each command imports Keras only when it runs."""
 
 import argparse
+import dataclasses
+import math
 import os
+
+_EPOCHS = 6
+# A small table trains for longer: enough epochs for so many steps, but at most so many.
+_TABLE_STEPS, _TABLE_EPOCHS = 500, 40
 
 
 def compare(args: argparse.Namespace) -> str:
@@ -10,20 +16,36 @@ def compare(args: argparse.Namespace) -> str:
 
     if args.learning_rate and any("learning_rate=" in name for name in args.optimizers):
         raise ValueError("Give the rate with --learning-rate or as learning_rate=, not both.")
-    if args.mixed_precision and args.model.endswith(".keras"):
+    if args.mixed_precision and (args.model or "").endswith(".keras"):
         raise ValueError("A model file keeps its own dtypes, so --mixed-precision cannot apply.")
-    field = entrants.parse_all(args.optimizers)
-    pixels = args.pixels or "standardised"
-    loaded = data.load(args.data, image_size=args.image_size, pixels=pixels, augment=args.augment)
-    build, loss = choice.choose(args.model, loaded, args.pixels is not None)
+    field = entrants.parse_all(args.optimizers or entrants.DEFAULT)
+    loaded = data.load(
+        args.data,
+        target=args.target,
+        task=args.task,
+        ignore=args.ignore,
+        decimal=args.decimal,
+        image_size=args.image_size,
+        subfolders=args.subfolders,
+        pixels=args.pixels or "standardised",
+        augment=args.augment,
+    )
+    chosen = choice.choose(args.model, loaded, args.pixels is not None)
+    print(*loaded.notes, chosen.note, "", sep="\n", flush=True)
+    used = dataclasses.replace(chosen.data, notes=()).subset(args.train_size, args.test_size)
+    epochs = _EPOCHS
+    if used.train.x.ndim == 2 and not (args.model or "").endswith(".keras"):
+        needed = math.ceil(_TABLE_STEPS / math.ceil(len(used.train) / args.batch_size))
+        epochs = min(max(epochs, needed), _TABLE_EPOCHS)
     result = comparison.compare(
-        build,
-        loaded.subset(args.train_size, args.test_size),
-        loss=loss,
-        metric="accuracy",
+        chosen.build,
+        used,
+        loss=chosen.loss,
+        metric=chosen.metric,
         optimizers=field,
         learning_rates=args.learning_rate,
-        epochs=args.epochs,
+        schedule=args.schedule,
+        epochs=args.epochs or epochs,
         batch_size=args.batch_size,
         seeds=args.seeds,
         mixed_precision=args.mixed_precision,
@@ -39,11 +61,14 @@ def reproduce(args: argparse.Namespace) -> str:
     if args.name == "rosenbrock":
         if args.data or args.train_size or args.test_size or args.mixed_precision or args.seeds > 1:
             raise ValueError("rosenbrock trains no network. It takes only --epochs, as steps.")
+        if args.optimizers:
+            raise ValueError("To choose optimizers, run `keras-ssm surface rosenbrock`.")
         return rosenbrock.rosenbrock(args.epochs, args.out)
     return reproduce.reproduce(
         args.name,
         args.out,
         source=args.data,
+        chosen=args.optimizers,
         epochs=args.epochs,
         seeds=args.seeds,
         train_size=args.train_size,

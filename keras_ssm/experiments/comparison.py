@@ -3,69 +3,40 @@
 import dataclasses
 import functools
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import keras
-from matplotlib.figure import Figure
 
 from keras_ssm import checks
-from keras_ssm.experiments import data as datasets
-from keras_ssm.experiments import entrants, report, runner, sweeps
+from keras_ssm.experiments import earlier, entrants, limits, runner, sweeps, watchers
+from keras_ssm.experiments.data import given
 from keras_ssm.experiments.records import Record
-from keras_ssm.experiments.task import Task
+from keras_ssm.experiments.results import Comparison, outcomes
+from keras_ssm.experiments.store import Store
+from keras_ssm.experiments.task import Callbacks, Loss, Metric, Task
 
 # Metrics whose names contain one of these are better when higher, and others when lower.
 _HIGHER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "r2", "iou", "cosine", "correlation")
 
 
-@dataclasses.dataclass(frozen=True)
-class Comparison:
-    """The result of `compare`. Printing it gives the table.
-
-    Attributes:
-        rows: For each optimizer: `optimizer`, `learning_rate`, the `median`, `low` and `high` of
-            the final test score (NaN for a divergence), `diverged`, `seeds` and `note`.
-        runs: Each optimizer's runs that were scored on the test split.
-        sweep: Each optimizer's runs on the validation split, by rate. Empty without a sweep.
-    """
-
-    rows: list[report.Row]
-    runs: dict[str, list[Record]]
-    sweep: dict[str, dict[float, list[Record]]]
-    score: str
-    higher_is_better: bool
-
-    def __str__(self) -> str:
-        percent = "accuracy" in self.score
-        title = f"test {self.score}{' %' if percent else ''}: median (range)"
-        lines = [
-            {
-                "optimizer": row["optimizer"],
-                "rate": row["learning_rate"],
-                title: sweeps.show(
-                    _finals(runs), self.higher_is_better, *((".2f", 100) if percent else (".4g", 1))
-                ),
-                "diverged": f"{row['diverged']} of {row['seeds']}",
-            }
-            | ({"note": row["note"]} if self.sweep else {})
-            for row, runs in zip(self.rows, self.runs.values(), strict=True)
-        ]
-        return report.table(lines)
-
-
 def compare(
     build_model: Callable[[], keras.Model],
-    data: Any,
+    data: given.Given,
     *,
-    loss: Any,
-    metric: Any = None,
-    optimizers: Sequence[str] | Mapping[str, keras.Optimizer] = ("ssm", "momentum", "adam"),
+    loss: Loss | None = None,
+    metric: Metric | None = None,
+    optimizers: entrants.Optimizers = entrants.DEFAULT,
     learning_rates: Sequence[float] = (),
+    schedule: Literal["constant", "cosine"] = "constant",
     epochs: int = 8,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     seeds: int = 3,
+    loss_weights: Sequence[float] | Mapping[str, float] | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    callbacks: Callbacks = (),
     higher_is_better: bool | None = None,
     mixed_precision: bool = False,
     out: str | os.PathLike[str] | None = None,
@@ -78,106 +49,123 @@ def compare(
 
     Args:
         build_model: Returns a new, uncompiled model.
-        data: `((x_train, y_train), (x_test, y_test))` with arrays, tuples or dicts of arrays, or a
-            pair of finite batched `tf.data.Dataset`s. Also anything that `--data` takes.
-        loss: Any Keras loss.
-        metric: The Keras metric to score. Defaults to the loss.
+        data: `(train, test)`, or one split of which a fifth is held out. A split is `(x,)`,
+            `(x, y)` or `(x, y, sample_weight)`, each an array or a list or dict of arrays; or a
+            finite `PyDataset`, batched `tf.data.Dataset`, torch `DataLoader` or generator. Also
+            a name or a path, or what `keras_ssm.experiments.data.load` returns.
+        loss: As in `compile`. None for a model with a loss of its own.
+        metric: The Keras metric to score, the name of one that the model tracks itself, or
+            `{output name: metric}` for one of several outputs. Defaults to the loss.
         optimizers: Names as for `--optimizers`, or optimizers by label. Each run gets a copy.
         learning_rates: No rate keeps each optimizer's own, one applies to all, several are swept.
+            For an optimizer with a schedule, a rate is the schedule's peak.
+        schedule: `cosine` gives a warm-up and a decay to each optimizer that has no schedule.
         epochs: The length of each run.
-        batch_size: The size of each batch.
+        batch_size: The size of each batch. Defaults to that of batched data, or else to 64.
         seeds: The number of runs for each optimizer and rate.
+        loss_weights: As in `compile`.
+        class_weight: As in `fit`.
+        callbacks: Keras callbacks, of which each run gets copies, or a function that returns new
+            ones. Their `val_` logs come from validation data, never from the test split.
         higher_is_better: The direction of the score. Keras's own metrics do not need it.
         mixed_precision: Whether to build the model under `mixed_float16`.
         out: The folder for CSV files, figures and records. Runs found there are continued.
-        verbose: Whether to print a line for each epoch to standard error.
+        verbose: Whether to describe the data and the progress on standard error.
     """
     if isinstance(build_model, keras.Model) or not callable(build_model):
         checks.refuse("build_model", build_model, "a function that returns a new model")
-    if isinstance(metric, list | tuple):
-        checks.refuse("metric", metric, "one metric")
-    checks.integer("seeds", seeds, 1)
+    if schedule not in ("constant", "cosine"):
+        checks.refuse("schedule", schedule, '"constant" or "cosine"')
+    limits.count("seeds", seeds)
     rates = sorted({checks.POSITIVE.check("learning_rates", rate) for rate in learning_rates})
-    field = dict(optimizers) if isinstance(optimizers, Mapping) else {}
-    if all(isinstance(x, str) for x in optimizers) and not field:
-        field = entrants.parse_all(
-            [optimizers] if isinstance(optimizers, str) else list(optimizers)
-        )
-    if not field or not all(isinstance(x, keras.Optimizer) for x in field.values()):
-        checks.refuse("optimizers", optimizers, "names, or a dict of optimizers by label")
-    trials = {label: {r: entrants.at_rate(x, r) for r in rates} for label, x in field.items()}
-    score, higher = _score(metric, higher_is_better)
-    task = Task(
-        _unshared(build_model), _data(data), loss, metric, epochs, batch_size, mixed_precision
+    field, (score, higher) = entrants.field(optimizers), _score(metric, higher_is_better)
+    if batch_size is not None:
+        checks.integer("batch_size", batch_size, 1)
+    feed = given.feed(data, batch_size, needs_targets=loss is not None)
+    final = tuning = Task(
+        _unshared(build_model),
+        feed,
+        loss,
+        metric,
+        epochs,
+        mixed_precision,
+        higher,
+        loss_weights,
+        class_weight,
+        callbacks,
     )
-    folder = None if out is None else Path(out)
-    if folder:
-        folder.mkdir(parents=True, exist_ok=True)
-    run = functools.partial(runner.run, out=folder, verbose=verbose)
+    watched, swept = bool(watchers.fresh(callbacks)), len(rates) > 1
+    if watched or swept:
+        validation, test = feed.divided(apart=watched)
+        tuning = dataclasses.replace(final, data=validation)
+        final = dataclasses.replace(final, data=test, validation=validation if watched else None)
+    if verbose:
+        print(*final.data.notes, sep="\n", file=sys.stderr)
+    store = None if out is None else Store(Path(out, "runs"))
+    if out is not None:
+        Path(out).mkdir(parents=True, exist_ok=True)
+    if schedule == "cosine":
+        field = {label: entrants.with_cosine(x, feed.steps * epochs) for label, x in field.items()}
+    field = earlier.with_earlier_defaults(field, (tuning, final), store, swept=bool(rates))
 
-    sweep: dict[str, dict[float, list[Record]]] = {}
-    if len(rates) > 1:
-        tuning = dataclasses.replace(task, data=task.data.for_validation())
-        for label, by_rate in trials.items():
-            sweep[label] = {
-                rate: [run(tuning, label, optimizer, seed) for seed in range(seeds)]
-                for rate, optimizer in by_rate.items()
-            }
-    rows: list[report.Row] = []
-    runs: dict[str, list[Record]] = {}
+    def at(label: str, rate: float, task: Task) -> keras.Optimizer:
+        with entrants.blaming(label):
+            steps = feed.steps * epochs
+            return entrants.at_rate(field[label], rate, steps, steps / task.steps)
+
+    def repeat(task: Task, label: str, optimizer: keras.Optimizer, first: int) -> list[Record]:
+        run = functools.partial(runner.run, task, label, optimizer, store=store, verbose=verbose)
+        return [run(first + i) for i in range(seeds)]
+
+    # Every copy is made first, so that an optimizer which allows none does not fail after hours.
+    trials = {label: {rate: at(label, rate, tuning) for rate in rates} for label in field}
+    sweep = {
+        label: {rate: repeat(tuning, label, x, 0) for rate, x in by_rate.items()}
+        for label, by_rate in trials.items()
+        if swept
+    }
+    runs = {}
     for label, optimizer in field.items():
-        note, first_seed = "", seeds if sweep else 0
         if rates:
-            rate = sweeps.best_rate(_outcomes(sweep[label]), higher) if sweep else rates[0]
-            optimizer = trials[label][rate]
-            if sweep and rate in (rates[0], rates[-1]):
-                note = "best rate is at the edge of the grid"
-        runs[label] = [run(task, label, optimizer, first_seed + i) for i in range(seeds)]
-        rows.append(_row(runs[label], higher) | {"note": note})
-    result = Comparison(rows, runs, sweep, score, higher)
-    if folder:
-        _write(result, folder, task.data.name)
+            best = sweeps.best_rate(outcomes(sweep[label]), higher) if swept else rates[0]
+            optimizer = at(label, best, final)
+        runs[label] = repeat(final, label, optimizer, seeds * swept)
+    title = ", ".join(filter(None, [feed.name, f"epochs: {epochs}", f"seeds: {seeds}"]))
+    result = Comparison(runs, sweep, score, higher, final.baseline, title)
+    if out is not None:
+        result.write(Path(out))
     return result
 
 
 def _unshared(build_model: Callable[[], keras.Model]) -> Callable[[], keras.Model]:
-    """Return a builder that refuses weights which an earlier run has trained."""
-    earlier: list[keras.Variable] = []
+    """Return a builder that refuses weights which an earlier run would have trained."""
+    before: list[keras.Variable] = []
 
     def build() -> keras.Model:
         model = build_model()
-        if set(map(id, earlier)) & set(map(id, model.trainable_weights)):
+        if not isinstance(model, keras.Model):
+            raise ValueError(f"`build_model` must return a Keras 3 model. It returned: {model!r}")
+        if set(map(id, before)) & set(map(id, model.trainable_weights)):
             raise ValueError(
-                "`build_model` returned weights that an earlier run trained. Create or load every "
-                "trainable layer inside the function."
+                "`build_model` returned the same weights twice, so each run would start where an "
+                "earlier run ended. Create or load every trainable layer inside the function."
             )
-        earlier[:] = model.trainable_weights
+        before[:] = model.trainable_weights
         return model
 
     return build
-
-
-def _finals(runs: Sequence[Record]) -> list[float]:
-    return [float(record.curve()[-1]) for record in runs]
-
-
-def _row(runs: Sequence[Record], higher_is_better: bool) -> dict[str, Any]:
-    median, low, high = sweeps.spread(_finals(runs), higher_is_better)
-    return {
-        "optimizer": runs[0].label,
-        "learning_rate": runs[0].rate,
-        "median": median,
-        "low": low,
-        "high": high,
-        "diverged": sum(record.failed for record in runs),
-        "seeds": len(runs),
-    }
 
 
 def _score(metric: Any, higher_is_better: bool | None) -> tuple[str, bool]:
     """Return the score's name and direction."""
     if metric is None:
         return "loss", bool(higher_is_better)
+    if isinstance(metric, list | tuple) or (isinstance(metric, Mapping) and len(metric) != 1):
+        checks.refuse("metric", metric, "one metric")
+    if isinstance(metric, Mapping):
+        ((output, metric),) = metric.items()
+        name, higher = _score(metric, higher_is_better)
+        return f"{output} {name}", higher
     name = metric if isinstance(metric, str) else getattr(metric, "name", None) or metric.__name__
     if higher_is_better is not None:
         return name, higher_is_better
@@ -187,38 +175,3 @@ def _score(metric: Any, higher_is_better: bool | None) -> tuple[str, bool]:
     kind = kind.lower()
     counts_hits = kind.startswith(("true", "sensitivity", "specificity"))
     return name, counts_hits or any(word in kind for word in _HIGHER)
-
-
-def _data(data: Any) -> datasets.Data:
-    if isinstance(data, datasets.Data):
-        return data
-    if isinstance(data, str | os.PathLike):
-        return datasets.load(data)
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise ValueError("`data` must be ((x_train, y_train), (x_test, y_test)), a name or a path.")
-    return datasets.from_arrays(*data)
-
-
-def _write(result: Comparison, folder: Path, title: str) -> None:
-    tuning = [x for trials in result.sweep.values() for runs in trials.values() for x in runs]
-    final = [record for runs in result.runs.values() for record in runs]
-    curves = report.epoch_rows(tuning, "validation") + report.epoch_rows(final)
-    report.write_csv(folder / "curves.csv", curves)
-    report.write_csv(folder / "summary.csv", result.rows)
-    groups = {f"{label} at {runs[0].rate}": runs for label, runs in result.runs.items()}
-    report.plot_curves(folder / "curves.png", groups, title, f"test {result.score}")
-    if result.sweep:
-        figure = Figure(figsize=(8, 4.2), layout="constrained")
-        axes, found = figure.subplots(), {k: _outcomes(v) for k, v in result.sweep.items()}
-        lines = sweeps.draw(axes, found, result.higher_is_better)
-        axes.set_xlabel("learning rate (x above the plot: a seed failed)")
-        axes.set_ylabel(f"validation {result.score}", parse_math=False)
-        report.legend(figure, list(lines.values()), lines)
-        figure.savefig(folder / "sweep.png", dpi=100)
-
-
-def _outcomes(trials: Mapping[float, Sequence[Record]]) -> sweeps.Sweep:
-    return {
-        rate: [sweeps.Outcome(x.curve()[-1], x.failed) for x in runs]
-        for rate, runs in trials.items()
-    }

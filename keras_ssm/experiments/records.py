@@ -1,15 +1,15 @@
-"""Run records on disk: one JSON file for each run, named by a hash of its settings."""
+"""The record of a run, and its form on disk."""
 
 import contextlib
 import dataclasses
 import hashlib
 import importlib
 import json
+import math
 import os
 import platform
 import re
-import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,7 +18,9 @@ import numpy as np
 
 from keras_ssm import __version__
 
-FORMAT = 1
+FORMAT = 2
+# What format 1 calls "auto": the threshold of 0.2.0, which is no longer the default.
+EARLIER_AUTO = "auto"
 
 
 @dataclasses.dataclass
@@ -32,7 +34,8 @@ class Record:
         epochs: For each finished epoch: `loss`, `score`, `train_loss`, `train_score` and
             `seconds`. A value that is not finite is None.
         status: `running`, `finished`, `diverged` (the loss is not finite) or `collapsed` (the
-            final accuracy is no better than always answering the most common class).
+            final score is no better than the trivial baseline).
+        final: The score of the model that training left, unless it is running or diverged.
     """
 
     label: str
@@ -40,17 +43,25 @@ class Record:
     versions: list[dict[str, str]] = dataclasses.field(default_factory=list)
     epochs: list[dict[str, Any]] = dataclasses.field(default_factory=list)
     status: str = "running"
+    final: float | None = None
 
     def curve(self, key: str = "score") -> np.ndarray:
-        """Return one value for each planned epoch, and NaN after a divergence."""
+        """Return one value for each planned epoch, and NaN after an early end."""
         values = [epoch[key] for epoch in self.epochs]
         return np.array(values + [None] * (self.settings["epochs"] - len(values)), float)
 
     @property
     def rate(self) -> float | str:
-        """The learning rate, or the word `schedule`."""
+        """The learning rate, the peak that was set for a schedule, or the word `schedule`."""
         rate = self.settings["optimizer"].get("learning_rate")
+        if isinstance(rate, dict) and rate.get("class_name") == "Peaked":
+            rate = rate["config"]["peak"]
         return float(f"{rate:.6g}") if isinstance(rate, float) else "schedule"
+
+    @property
+    def score(self) -> float:
+        """The final score, or NaN."""
+        return math.nan if self.final is None else self.final
 
     @property
     def failed(self) -> bool:
@@ -87,60 +98,44 @@ def reading(path: Path, kind: str) -> Iterator[str]:
         raise ValueError(f"{path} is not a usable {kind} record: {error}") from error
 
 
-def take_format(fields: dict[str, Any], latest: int) -> None:
-    """Remove the format number from `fields`, and raise if it is above `latest`."""
+def take_format(fields: dict[str, Any], latest: int) -> int:
+    """Remove and return the format number, and raise if it is above `latest`."""
     if (version := fields.pop("format")) > latest:
         raise ValueError(f"it has format {version}, which needs a later keras_ssm")
+    return int(version)
 
 
 def read(path: Path) -> Record:
     """Open a record."""
     with reading(path, "run") as text:
-        take_format(fields := json.loads(text), FORMAT)
-        return Record(**fields)
+        version = take_format(fields := json.loads(text), FORMAT)
+        record = Record(**fields)
+        if version == 1:
+            record.settings["optimizer"] = with_threshold(
+                record.settings["optimizer"], EARLIER_AUTO
+            )
+            if record.status in ("finished", "collapsed"):
+                record.final = record.epochs[-1]["score"]
+        return record
 
 
-class Files:
-    """The record of one run and, while it is unfinished, the state after its last epoch."""
+def write(path: Path, record: Record) -> None:
+    """Store a record."""
+    text = json.dumps({"format": FORMAT} | dataclasses.asdict(record), indent=1)
+    replace(path, lambda file: file.write(f"{text}\n".encode()))
 
-    def __init__(self, folder: Path, record: Record) -> None:
-        label = slug(record.label)[:40]
-        self._fresh = record
-        self.path = folder / f"{label}-seed{record.settings['seed']}-{digest(record.settings)}.json"
 
-    def open(self) -> Record:
-        """Return the stored record, or a new one."""
-        if not self.path.exists():
-            return self._fresh
-        record = read(self.path)
-        if digest(record.settings) != digest(self._fresh.settings):
-            raise ValueError(f"{self.path} holds other settings than its name says. Move it away.")
-        return dataclasses.replace(record, label=self._fresh.label)
-
-    def state(self, record: Record) -> list[np.ndarray]:
-        """Return the values of all variables after the record's last epoch."""
-        path = self._state_path(len(record.epochs))
-        try:
-            with np.load(path, allow_pickle=False) as file:
-                return [file[f"arr_{i}"] for i in range(len(file.files))]
-        except (OSError, ValueError, zipfile.BadZipFile) as error:
-            raise ValueError(
-                f"The unfinished run {self.path} cannot continue without {path.name}: {error}. "
-                "Delete the record to start that run again."
-            ) from error
-
-    def save(self, record: Record, state: Sequence[np.ndarray]) -> None:
-        """Store an epoch. Wherever a kill strikes, the record on disk has its state beside it."""
-        self.path.parent.mkdir(parents=True, exist_ok=True)
-        epoch = len(record.epochs)
-        if record.status == "running":
-            replace(self._state_path(epoch), lambda file: np.savez(file, *state))
-        text = json.dumps({"format": FORMAT} | dataclasses.asdict(record), indent=1)
-        replace(self.path, lambda file: file.write(f"{text}\n".encode()))
-        self._state_path(epoch - 1).unlink(missing_ok=True)
-
-    def _state_path(self, epoch: int) -> Path:
-        return self.path.with_suffix(f".epoch{epoch}.npz")
+def with_threshold(config: Any, threshold: float | str) -> Any:
+    """Return an optimizer's config with another threshold wherever it has "auto"."""
+    if isinstance(config, list):
+        return [with_threshold(x, threshold) for x in config]
+    if not isinstance(config, dict):
+        return config
+    changed = {key: with_threshold(value, threshold) for key, value in config.items()}
+    if config.get("threshold") == "auto":
+        changed.pop("auto_version", None)
+        changed["threshold"] = threshold
+    return changed
 
 
 def replace(path: Path, write: Callable[[IO[bytes]], Any]) -> None:

@@ -8,37 +8,49 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_ssm.compat import copying
 from keras_ssm.experiments import records
-from keras_ssm.experiments.task import Task, score_of
+from keras_ssm.experiments.data.feeds import SAMPLE
+from keras_ssm.experiments.task import Compiled, Task, tensors
 
 
-def of_run(
-    task: Task, model: keras.Model, optimizer: keras.Optimizer, seed: int, y: Any, outputs: Any
-) -> dict[str, Any]:
+def of_run(task: Task, compiled: Compiled, seed: int) -> dict[str, Any]:
+    """Return the settings of a run, but for its optimizer and callbacks."""
+    model, (x, y, weights) = compiled.model, tensors(task.data.sample)
+    start = fingerprint(model)
     # A config cannot show that the code of a layer, loss or metric changed, but its result can.
-    first = {"first_loss": model.compute_loss(y=y, y_pred=outputs)}
-    if callable(task.metric):
-        first["first_score"] = score_of(model.compute_metrics(None, y, outputs))
+    if task.loss is None or compiled.outputs is None:
+        logs = model.evaluate(**task.data.scoring(SAMPLE), verbose=0, return_dict=True)
+        first = {"first_loss": task.loss_and_score(compiled, logs)[0]}
+    else:
+        first = {"first_loss": model.compute_loss(x, y, compiled.outputs, weights)}
+    if any(map(callable, keras.tree.flatten(task.metric))) and compiled.outputs is not None:
+        logs = model.compute_metrics(x, y, compiled.outputs, weights)
+        first["first_score"] = task.loss_and_score(compiled, logs)[1]
+    classes = {str(label): weight for label, weight in (task.class_weight or {}).items()}
+    optional = {
+        "loss_weights": task.loss_weights,
+        "class_weight": classes,
+        "validation": task.validation and task.validation.identity,
+    }
     return {
-        "model": {
-            **fingerprint(model),
-            **{name: f"{float(keras.ops.convert_to_numpy(x)):.3g}" for name, x in first.items()},
-        },
-        "data": {
-            "train": len(task.data.train),
-            "scored": len(task.data.test),
-            "augment": task.data.augment,
-            "digest": task.data.digest,
-        },
-        "optimizer": plain(optimizer),
+        "model": start
+        | {k: f"{float(keras.ops.convert_to_numpy(v)):.3g}" for k, v in first.items()},
+        "data": task.data.identity,
         "loss": plain(task.loss),
         "metric": plain(task.metric),
         "epochs": task.epochs,
-        "batch_size": task.batch_size,
+        "batch_size": task.data.batch_size,
         "mixed_precision": task.mixed_precision,
         "backend": keras.config.backend(),
         "seed": seed,
-    }
+    } | {name: plain(value) for name, value in optional.items() if value}
+
+
+def of_optimizer(optimizer: keras.Optimizer) -> dict[str, Any]:
+    """Return an optimizer's config, with the exclusions that Keras's own leave out of it."""
+    excluded = [copying.excluded_names(x) for x in copying.parts(optimizer)]
+    return plain(optimizer) | ({"no_weight_decay": excluded} if any(excluded) else {})
 
 
 def fingerprint(model: keras.Model) -> dict[str, str]:

@@ -9,7 +9,9 @@ from PIL import Image
 from support import assert_close, numpy, on, reference, rows_of
 
 import keras_ssm
-from keras_ssm.experiments import data
+from keras_ssm.compat import copying
+from keras_ssm.experiments import data, models
+from keras_ssm.experiments.models import choice
 from keras_ssm.experiments.paper import protocols, reproduce
 from keras_ssm.experiments.speed import benchmark, steppers
 from keras_ssm.experiments.surfaces import functions, trails
@@ -27,11 +29,12 @@ def command(tmp_path, capsys):
     return run
 
 
-@on("tensorflow")
+@on("torch")
 def test_compare_learns_and_reports_a_divergence(command, tmp_path):
     output = command("compare --optimizers ssm sgd:learning_rate=1e9 --epochs 2 --seeds 1")
     assert "SSM at 0.05, seed 0: epoch 2/2" in output.err
-    assert "1 of 1" in output.out.splitlines()[3]
+    assert "diverged" in output.out.splitlines()[6]
+    assert "baseline: commonest class |" in output.out
     ssm, sgd = rows_of(tmp_path / "summary.csv")
     assert (float(ssm["median"]) > 0.6, ssm["diverged"], sgd["diverged"]) == (True, "0", "1")
     assert rows_of(tmp_path / "curves.csv")[1]["score"] == ssm["median"]
@@ -57,11 +60,13 @@ def test_model_file_with_logits_or_probabilities_gives_one_result(command, tmp_p
 @on("torch")
 def test_model_file_that_does_not_fit_is_named(command, tmp_path):
     dense = keras.layers.Dense
+    (tmp_path / "cut.keras").write_bytes(saved(tmp_path / "a.keras", dense(3)).read_bytes()[:900])
     for path, message in (
         (saved(tmp_path / "a.keras", dense(3)), "10 classes"),
         (saved(tmp_path / "b.keras", dense(10), shape=(5,)), "examples of shape (5,)"),
         (saved(tmp_path / "c.keras", keras.layers.Rescaling(1 / 255), dense(10)), "--pixels"),
         (tmp_path / "d.keras", "does not exist"),
+        (tmp_path / "cut.keras", "not a whole .keras file"),
         ("a.keras --mixed-precision", "keeps its own dtypes"),
         ("lenet --optimizers sgd:learning_rate=1 --learning-rate 2", "not both"),
     ):
@@ -72,12 +77,15 @@ def test_model_file_that_does_not_fit_is_named(command, tmp_path):
 
 @on("torch")
 @pytest.mark.parametrize("name", protocols.PROTOCOLS)
-def test_reproduce(name, command, tmp_path):
+def test_reproduce(name, command, tmp_path, monkeypatch):
+    asked = []
+    monkeypatch.setattr(models, "by_name", lambda x: asked.append(x) or models.mlp)
     images = np.random.default_rng(0).integers(256, size=(4, 12, 12, 3), dtype="uint8")
     labels = np.arange(4) % 2
     np.savez(tmp_path / "x.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
     output = command(f"reproduce {name} --data {tmp_path}/x.npz --epochs 1").out
     protocol = protocols.PROTOCOLS[name]
+    assert asked == [protocol.model]
     assert f"SHORTENED: 1 of {protocol.epochs} epochs" in output
     for figure in protocol.figures:
         assert all(f"[paper: {value}]" in output for value in figure.paper.values())
@@ -85,6 +93,60 @@ def test_reproduce(name, command, tmp_path):
     assert len(runs) == 5 + len(protocol.thresholds)
     assert {"Momentum", "SSM.from_paper", "SSM", "SGD"} <= {run["label"] for run in runs}
     assert {run["settings"]["data"]["augment"] for run in runs} == {name != "mnist"}
+
+
+@on("torch")
+def test_reproduce_takes_other_optimizers_through_the_same_drops():
+    chosen = ["momentum", "momentum:learning_rate=0.02", "adam", "ssm.from_paper:threshold=40"]
+    field = reproduce.contestants(protocols.PROTOCOLS["cifar100"], 15, 10, chosen)
+    rates = {label: [float(copying.rate_of(x)(t)) for t in (99, 100)] for label, x in field.items()}
+    assert rates == {
+        "Momentum": pytest.approx([0.1, 0.01]),
+        "Momentum:learning_rate=0.02": pytest.approx([0.02, 0.002]),
+        "Adam": pytest.approx([0.001, 0.0001]),
+        protocols.with_threshold(40): pytest.approx([0.1, 0.01]),
+    }
+    assert field[protocols.with_threshold(40)].curvature == "secant"
+
+
+@on("torch")
+def test_prices_from_a_csv_or_an_npz_file_are_learnt_in_their_own_unit(command, tmp_path):
+    x = np.random.default_rng(0).uniform(50, 300, (200, 2))
+    y = (x @ [1000, -200]).round()
+    np.savetxt(tmp_path / "x.csv", np.c_[x, y], delimiter=",", header="a,b,Price", comments="")
+    np.savez(tmp_path / "x.npz", x_train=x[:160], y_train=y[:160], x_test=x[160:], y_test=y[160:])
+    for source in ("x.csv --target price", "x.npz"):
+        output = command(
+            f"compare --data {tmp_path}/{source} --optimizers ssm --seeds 1 --epochs 9"
+        )
+        (row,) = rows_of(tmp_path / "summary.csv")
+        assert "Regression on targets from" in output.out
+        assert float(row["baseline"]) == pytest.approx(y.std(), rel=0.2)
+        assert 100 < float(row["median"]) < y.std() / 3
+
+
+@on("torch")
+def test_model_file_with_an_output_for_each_stored_label_keeps_them(tmp_path):
+    x, y = np.ones((6, 28, 28), "uint8"), np.array([3, 5] * 3)
+    np.savez(tmp_path / "x.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    loaded = data.load(tmp_path / "x.npz")
+    for units, labels in ((10, {3, 5}), (2, {0, 1})):
+        path = saved(tmp_path / "m.keras", keras.layers.Dense(units))
+        assert set(choice.choose(str(path), loaded, False).data.train.y) == labels
+
+
+@on("torch")
+@pytest.mark.parametrize(
+    "words",
+    [
+        "surface saddle --steps 100000000000",
+        "reproduce rosenbrock --epochs 100000000000",
+        "reproduce mnist --seeds 100000000000",
+        "compare --model resnet9998",
+    ],
+)
+def test_counts_past_their_limits_are_refused(words, command):
+    assert "must be at most" in command(words, status=2).err
 
 
 @on("torch")
@@ -106,6 +168,7 @@ def test_surface_gradient_matches_finite_differences(name):
     assert not surface.minimum or surface.height(*surface.minimum) == 0
 
 
+@on("torch")
 def test_trail_and_its_drops_match_the_reference():
     surface = functions.SURFACES["rosenbrock"]
     trail = trails.trace(surface, keras_ssm.SSM(0.001, threshold=30), 20)

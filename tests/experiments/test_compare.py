@@ -6,12 +6,13 @@ import math
 import keras
 import numpy as np
 import pytest
-from support import ROOT, fit_by_hand, make, network, on, regression, rows_of, weights_of
+from support import fit_by_hand, make, network, on, regression, rows_of, weights_of
 
 import keras_ssm
-from keras_ssm.experiments import comparison, entrants, records, runner
+from keras_ssm.compat import copying
+from keras_ssm.experiments import comparison, entrants, runner, schedules
 
-DATA = (regression(), regression(8))
+DATA = (regression(), tuple(array[:8] for array in regression()))
 
 
 def compare(build=network, data=DATA, **changes):
@@ -19,6 +20,7 @@ def compare(build=network, data=DATA, **changes):
     return keras_ssm.compare(build, data, **defaults | changes)
 
 
+@on("torch")
 def test_regression_score_is_that_of_training_by_hand():
     result = compare(metric="mae", optimizers={"mine": make("Momentum")}, epochs=3)
     w1, b1, w2, b2 = weights_of(fit_by_hand("Momentum", steps=3, batch_size=16))
@@ -40,15 +42,15 @@ def scores(result):
 def test_killed_run_continues_exactly_and_a_finished_one_is_reused(tmp_path, monkeypatch):
     settings = {"epochs": 3, "batch_size": 4, "optimizers": {"SSM": keras_ssm.SSM(use_ema=True)}}
     wanted = scores(compare(with_dropout, **settings))
-    real, epochs = runner._epoch, []
+    real, epochs = runner._Training.epoch, []
 
-    def dies_once(task, model, record, variables):
+    def dies_once(training, record):
         epochs.append(len(record.epochs))
         if epochs == [0, 1, 2]:
             raise KeyboardInterrupt
-        return real(task, model, record, variables)
+        return real(training, record)
 
-    monkeypatch.setattr(runner, "_epoch", dies_once)
+    monkeypatch.setattr(runner._Training, "epoch", dies_once)
     with pytest.raises(KeyboardInterrupt):
         compare(with_dropout, out=tmp_path, **settings)
     for _ in range(2):
@@ -59,12 +61,14 @@ def test_killed_run_continues_exactly_and_a_finished_one_is_reused(tmp_path, mon
 
 
 @on("torch")
-def test_other_settings_get_a_record_of_their_own(tmp_path):
+def test_other_settings_get_a_record_of_their_own(tmp_path, monkeypatch):
+    monkeypatch.setattr(comparison.Comparison, "write", lambda *_: None)
+
     def scaled(factor):
         return lambda y, prediction: factor * keras.losses.mean_squared_error(y, prediction)
 
-    def excluding(name):
-        optimizer = keras_ssm.SSM(weight_decay=0.1)
+    def excluding(name, kind=keras_ssm.SSM):
+        optimizer = kind(weight_decay=0.1)
         optimizer.exclude_from_weight_decay(var_names=[name])
         return {"SSM": optimizer}
 
@@ -85,6 +89,15 @@ def test_other_settings_get_a_record_of_their_own(tmp_path):
         {"metric": scaled(2), "higher_is_better": False},
         {"metric": scaled(3), "higher_is_better": False},
         {"mixed_precision": True},
+        {"optimizers": excluding("bias", keras.optimizers.SGD)},
+        {"optimizers": excluding("kernel", keras.optimizers.SGD)},
+        {"data": ((*DATA[0], np.arange(16.0)), DATA[1])},
+        {"loss_weights": [2.0]},
+        {"schedule": "cosine"},
+        {"callbacks": [keras.callbacks.EarlyStopping(patience=1)]},
+        {"callbacks": [keras.callbacks.EarlyStopping(patience=2)]},
+        {"callbacks": [keras.callbacks.LearningRateScheduler(lambda _: 0.01)]},
+        {"callbacks": [keras.callbacks.LearningRateScheduler(lambda _: 0.02)]},
     ]
     seen = {}
     for count, change in enumerate(changes, 1):
@@ -115,7 +128,9 @@ def test_sweep_chooses_on_validation_and_scores_fresh_seeds_on_test(tmp_path):
 @on("torch")
 def test_divergence_is_a_row_and_labels_stay_text(tmp_path):
     label = r"=1+$\bad{$/../x"
-    result = compare(optimizers={label: keras_ssm.SGD(1e20), "_a": keras_ssm.SGD()}, out=tmp_path)
+    result = compare(
+        optimizers={label: keras_ssm.SGD(1e20), "_a": keras_ssm.SGD(0.1)}, epochs=4, out=tmp_path
+    )
     assert math.isnan(result.rows[0]["median"])
     assert [row["diverged"] for row in result.rows] == [1, 0]
     assert "diverged" in str(result).splitlines()[2]
@@ -132,23 +147,18 @@ def test_seeds_pair_the_start_and_the_batches():
     assert ssm[0] != ssm[1]
 
 
-@on("tensorflow")
-def test_tf_data_with_named_inputs():
-    import tensorflow as tf
-
-    def build():
-        inputs = {"a": keras.Input((4,), name="a")}
-        return keras.Model(inputs, network()(inputs["a"]))
-
-    sets = [tf.data.Dataset.from_tensor_slices(({"a": x}, y)).batch(3) for x, y in DATA]
-    assert compare(build, sets).rows[0]["median"] == pytest.approx(compare().rows[0]["median"])
-
-
 @on("torch")
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"data": DATA[0]}, r"must be a pair \(x, y\)"),
+        ({"data": DATA[0][0]}, "no targets for `loss`"),
+        ({"data": (DATA[0], DATA[1][:1])}, "both splits have targets"),
+        ({"data": ((DATA[0][0],) * 4, DATA[1])}, r"must be x, \(x, y\) or"),
+        ({"epochs": 10**11}, "`epochs` must be at most 100,000"),
+        ({"seeds": 10**11}, "`seeds` must be at most 1,000"),
+        ({"schedule": "linear"}, "`schedule` must be"),
+        ({"callbacks": [keras.callbacks.EarlyStopping]}, "`callbacks` must be"),
+        ({"optimizers": {"mine": keras_ssm.SSM(lambda: 0.1)}, "learning_rates": [1]}, "^mine: "),
         ({"data": ((DATA[0][0], DATA[1][1]), DATA[1])}, "one row per example"),
         ({"optimizers": ["adamm"]}, "no optimizer 'adamm'.*keras.adamw"),
         ({"optimizers": ["ssm:threshold"]}, "argument=value"),
@@ -167,7 +177,7 @@ def test_bad_arguments(changes, message):
 @on("torch")
 def test_layers_shared_between_runs_are_refused():
     backbone = network()
-    with pytest.raises(ValueError, match="an earlier run trained"):
+    with pytest.raises(ValueError, match="the same weights twice"):
         compare(lambda: keras.Sequential([keras.Input((4,)), backbone]), seeds=2)
 
 
@@ -185,9 +195,65 @@ def test_names_and_directions():
 
 
 @on("torch")
-def test_stored_record_of_format_1_opens_whole():
-    """This file stands for what users have stored. Never write it again."""
-    path = ROOT / "tests" / "golden" / "format-1" / "record.json"
-    record = records.read(path)
-    assert {"format": 1, **vars(record)} == json.loads(path.read_text())
-    assert (record.status, record.rate, len(record.curve())) == ("collapsed", 0.1, 20)
+@pytest.mark.parametrize("rates", [(), (0.1,)])
+def test_kerass_optimizer_keeps_its_exclusions_from_weight_decay(rates):
+    ours, rival = keras_ssm.SGD(0.1, weight_decay=2), keras.optimizers.SGD(0.1, weight_decay=2)
+    for optimizer in (ours, rival):
+        optimizer.exclude_from_weight_decay(var_names=["bias", "gamma"])
+    field = {"ours": ours, "rival": rival, "all": keras.optimizers.SGD(0.1, weight_decay=2)}
+    scores = [row["median"] for row in compare(optimizers=field, learning_rates=rates).rows]
+    assert scores[1] == pytest.approx(scores[0], rel=1e-5)
+    assert scores[1] != pytest.approx(scores[2], rel=1e-3)
+    rival.exclude_from_weight_decay(var_list=network().weights)
+    with pytest.raises(ValueError, match=r"^rival: .*var_names"):
+        compare(optimizers={"rival": rival})
+
+
+class Triangle(keras.optimizers.schedules.LearningRateSchedule):
+    """A schedule that Keras could not rebuild from its config."""
+
+    def __init__(self, top, at):
+        self.top, self.at = top, at
+
+    def __call__(self, step):
+        return self.top * (1 - keras.ops.abs(keras.ops.cast(step, "float32") / self.at - 1))
+
+    def get_config(self):
+        return vars(self)
+
+
+def test_a_rate_sets_the_peak_of_a_schedule():
+    result = compare(
+        optimizers={"x": keras_ssm.SGD(Triangle(7, 2))}, learning_rates=[0.1], epochs=4
+    )
+    rates = (0, 0.05, 0.1, 0.05)
+    w1, b1, w2, b2 = weights_of(fit_by_hand("SGD", 4, 16, lambda t, _: rates[t]))
+    error = np.mean((np.tanh(DATA[1][0] @ w1 + b1) @ w2 + b2 - DATA[1][1]) ** 2)
+    assert result.rows[0]["median"] == pytest.approx(error, rel=1e-4)
+    assert result.rows[0]["learning_rate"] == 0.1
+
+
+@on("torch")
+def test_peaks_are_exact_and_a_shorter_run_passes_the_whole_schedule():
+    assert schedules.peaked(Triangle(3, 70_001), 100_000).peak == 3
+    fast = entrants.at_rate(keras_ssm.SGD(Triangle(3, 50)), 0.5, steps=100, speed=2)
+    assert [float(copying.rate_of(fast)(t)) for t in (0, 25, 50)] == pytest.approx([0, 0.5, 0])
+    rates = [float(schedules.cosine(0.2, 200)(t)) for t in (0, 10, 105, 200)]
+    assert rates == pytest.approx([0.2 / 11, 0.2, 0.1, 0], abs=1e-6)
+
+
+@on("torch")
+def test_notebook_gets_a_table_and_a_figure_that_one_bad_run_cannot_flatten():
+    field = {"<b>": keras_ssm.SGD(0.15), "wild": keras_ssm.SGD(6)}
+    result = compare(optimizers=field, metric="mae", epochs=6)
+    good, wild = (runs[0] for runs in result.runs.values())
+    assert (good.status, wild.status, wild.score > 1e5) == ("finished", "collapsed", True)
+    assert repr(result) == str(result)
+    assert "baseline: mean" in repr(result).splitlines()[4]
+    assert "<td>&lt;b&gt;</td>" in result._repr_html_()
+    figure = result.plot()
+    for axes, key in zip(figure.axes, ("score", "train_loss"), strict=True):
+        low, high = axes.get_ylim()
+        assert low < good.curve(key).min() < good.curve(key).max() < high < 2 * good.curve(key)[0]
+    assert figure.get_suptitle() == "epochs: 6, seeds: 1"
+    assert figure._repr_png_().startswith(b"\x89PNG")

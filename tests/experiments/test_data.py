@@ -1,6 +1,9 @@
 """Users' files: ordinary variations give the same data, and anything else a clear error."""
 
-import keras
+import io
+import tracemalloc
+import zipfile
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -8,10 +11,10 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import assert_same, on
 
-from keras_ssm.experiments import data
-from keras_ssm.experiments.data import batches, sources
+from keras_ssm.experiments import data, limits
+from keras_ssm.experiments.data import images, stored
 
-pytestmark = on("tensorflow")
+pytestmark = on("torch")
 X = np.random.default_rng(0).integers(256, size=(30, 12, 14), dtype="uint8")
 Y = np.arange(30) % 3
 CLEAN = {"x_train": X[:21], "y_train": Y[:21], "x_test": X[21:], "y_test": Y[21:]}
@@ -28,6 +31,8 @@ LABELS = [
     lambda y: y,
     lambda y: y[:, None].astype("uint8"),
     lambda y: y.astype("float32"),
+    lambda y: y + 1,
+    lambda y: 50_000 * (y - 1),
     lambda y: np.eye(3)[y],
     lambda y: np.eye(3, dtype=bool)[y],
     lambda y: np.array(["ant", "bee", "écureuil"])[y],
@@ -81,10 +86,10 @@ def test_variations_give_the_same_data(tmp_path):
         ({"x_train": np.ones((21, 3, 12, 14))}, "channels, last"),
         ({"x_test": np.full((9, 12, 14), np.nan)}, "x_test holds NaN"),
         ({"x_test": X[21:] / 300}, "different scales"),
-        ({"y_train": Y[:21] + 0.5}, "0.5.*regression"),
-        ({"y_train": Y[:21] - 1}, "whole numbers.*-1"),
+        ({"y_train": Y[:21] + np.nan}, "y_train holds NaN"),
+        ({"y_test": Y[21:].astype(str)}, "y_train starts with"),
         ({"y_train": np.full((21, 3), 1 / 3)}, "not one-hot"),
-        ({"y_test": Y[21:] + 1}, r"y_train lacks: \[3\]"),
+        ({"y_test": Y[21:] + 1}, r"y_train lacks: \[3"),
         ({"y_train": 0 * Y[:21], "y_test": 0 * Y[21:]}, "two classes"),
     ],
 )
@@ -104,10 +109,68 @@ def test_bad_files_are_named(tmp_path, monkeypatch):
     ):
         with pytest.raises(ValueError, match=message):
             data.load(tmp_path / name)
-    monkeypatch.setattr(sources, "MOST_BYTES", 1000)
+    monkeypatch.setattr(limits, "MOST_BYTES", 1000)
     for source in (tmp_path / "data.npz", folder_of(tmp_path / "images")):
         with pytest.raises(ValueError, match="the limit is"):
             data.load(source)
+
+
+def test_headers_are_checked_before_an_array_is_read(tmp_path):
+    def claiming(shape):
+        header = {"descr": "|u1", "fortran_order": False, "shape": shape}
+        np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
+        return stream.getvalue() + X.tobytes()
+
+    for content, message in (
+        (claiming((10**6, 1000, 1024)), r"953\.7 GiB, and the limit is 4"),
+        (claiming((31, 12, 14)), "x_train.*cut short: it has 5,040 of 5,208"),
+        (claiming((30, 12, 14))[:40], "x_train.*cut short or damaged"),
+    ):
+        np.savez(tmp_path / "x.npz", **{k: v for k, v in CLEAN.items() if k != "x_train"})
+        with zipfile.ZipFile(tmp_path / "x.npz", "a") as file:
+            file.writestr("x_train.npy", content)
+        with pytest.raises(ValueError, match=message):
+            data.load(tmp_path / "x.npz")
+
+
+@pytest.mark.parametrize(
+    "y", [np.linspace(0, 1, 30), 7919 * np.arange(30), 97 * np.arange(30), X[:, 0, :2] / 7]
+)
+def test_numbers_to_predict_stay_with_their_rows(y, tmp_path):
+    found = load(tmp_path, y_train=y[:21], y_test=y[21:])
+    rows = [np.flatnonzero((image[..., 0] == X).all((1, 2)))[0] for image in found.train.x]
+    assert found.classes is None
+    assert_same([found.train.y], [y.reshape(30, -1)[rows].astype("float32")])
+
+
+def test_task_overrides_the_guess_and_the_notes_count_the_classes(tmp_path):
+    found = load(tmp_path, y_train=Y[:21] + 1, y_test=Y[21:] + 1)
+    assert found.notes[-1].endswith("1 (7 + 3), 2 (7 + 3), 3 (7 + 3).")
+    assert data.load(tmp_path / "data.npz", task="regression").train.y.max() == 3
+
+
+@given(st.permutations(range(12)))
+def test_reordering_in_place(order):
+    stored.reorder(x := X[:12].copy(), np.array(order))
+    assert_same([x], [X[order]])
+
+
+@pytest.mark.parametrize("channels", [(), (3,)])
+def test_loading_takes_less_than_twice_the_size_of_the_images(channels, tmp_path, monkeypatch):
+    monkeypatch.setattr(stored, "_PIECE", 1 << 13)
+    x = np.random.default_rng(0).integers(256, size=(120, 128, 128, *channels), dtype="uint8")
+    y = np.arange(120) % 2
+    np.savez(tmp_path / "x.npz", x_train=x[:100], y_train=y[:100], x_test=x[100:], y_test=y[100:])
+    for i, image in enumerate(x):
+        (tmp_path / "x" / str(y[i])).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(tmp_path / "x" / str(y[i]) / f"{i}.bmp")
+    for source in ("x.npz", "x"):
+        data.load(tmp_path / source)  # The first call imports modules.
+        tracemalloc.start()
+        data.load(tmp_path / source).digest  # noqa: B018
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert x.nbytes < peak < 1.5 * x.nbytes
 
 
 def folder_of(root, rows=range(30), name="{}.png", mode="L"):
@@ -133,13 +196,58 @@ def test_folder_variations_give_the_same_data(tmp_path):
     ):
         (messy / stray).parent.mkdir(exist_ok=True)
         (messy / stray).write_text("not an image")
-    assert data.load(messy).digest == clean.digest
+    (messy / "class 0" / "loop").symlink_to(messy)
+    (messy / "class 0" / "15.png").rename(messy / "class 0" / "15")
+    found = data.load(messy)
+    assert found.digest == clean.digest
+    assert "Skipped 3 files that Pillow does not read: 1 .txt, 1 .db, 1 .csv." in found.notes
 
 
-def test_folder_with_its_own_splits_equals_the_file(tmp_path):
-    folder_of(tmp_path / "images" / "Train", range(21))
-    folder_of(tmp_path / "images" / "val", range(21, 30))
-    assert data.load(tmp_path / "images").digest == load(tmp_path).digest
+def test_large_photos_of_any_suffix_shrink(tmp_path):
+    for i, suffix in enumerate(("jfif", "JPG", "tga", "jpeg")):
+        (tmp_path / str(i % 2)).mkdir(exist_ok=True)
+        Image.new("RGB", (800, 600), (200, 0, 0)).save(tmp_path / str(i % 2) / f"{i}.{suffix}")
+    found, side = data.load(tmp_path), images.DEFAULT_SIDE
+    assert found.train.x.shape == found.test.x.shape == (2, side, side, 3)
+    assert np.abs(found.train.x - np.array([200, 0, 0])).max() < 3
+
+
+@pytest.mark.parametrize(
+    ("train", "test"),
+    [
+        ("Train", "val"),
+        ("training", "testing"),
+        ("training_set", "test_set"),
+        ("seg_train/seg_train", "seg_test/seg_test"),
+        ("archive/TrainData", "archive/ValidData"),
+    ],
+)
+def test_folder_with_its_own_splits_equals_the_file(train, test, tmp_path):
+    folder_of(tmp_path / "images" / train, range(21))
+    folder_of(tmp_path / "images" / test, range(21, 30))
+    unlabelled = tmp_path / "images" / ("archive/pred" if "archive" in test else "pred")
+    unlabelled.mkdir()
+    Image.fromarray(X[0]).save(unlabelled / "0.png")
+    found = data.load(tmp_path / "images")
+    assert found.digest == load(tmp_path).digest
+    assert "Skipped 1 images that lie outside those classes and splits." in found.notes
+
+
+def test_folders_that_may_be_splits_or_classes_need_a_word(tmp_path):
+    folder = tmp_path / "images"
+    folder_of(folder / "lernen", range(21)), folder_of(folder / "abfragen", range(21, 30))
+    with pytest.raises(ValueError, match="may be splits rather than classes"):
+        data.load(folder)
+    assert data.load(folder, subfolders="splits").digest == load(tmp_path).digest
+    assert data.load(folder, subfolders="classes").labels.tolist() == ["abfragen", "lernen"]
+
+
+def test_train_is_a_class_among_vehicles_but_not_beside_test(tmp_path):
+    (folder_of(tmp_path) / "class 0").rename(tmp_path / "train")
+    assert data.load(tmp_path).labels.tolist() == ["class 1", "class 2", "train"]
+    (tmp_path / "class 1").rename(tmp_path / "test")
+    with pytest.raises(ValueError, match="train needs a subfolder for each class"):
+        data.load(tmp_path)
 
 
 def test_photos_are_turned_upright(tmp_path):
@@ -153,8 +261,9 @@ def test_photos_are_turned_upright(tmp_path):
 def test_bad_folders_are_named(tmp_path):
     odd = folder_of(tmp_path) / "class 2" / "odd.png"
     Image.new("RGB", (5, 6), "red").save(odd)
-    with pytest.raises(ValueError, match=r"odd\.png has 5x6 pixels.*--image-size"):
-        data.load(tmp_path)
+    assert "2 sizes, so all become 14x14" in data.load(tmp_path).notes[0]
+    with pytest.raises(ValueError, match="at most 2,048"):
+        data.load(tmp_path, image_size=100_000)
     assert data.load(tmp_path, image_size=8).train.x.shape == (25, 8, 8, 3)
     odd.write_text("broken")
     with pytest.raises(ValueError, match=r"odd\.png is not a readable image"):
@@ -172,28 +281,3 @@ def test_validation_rows_come_from_the_training_split_alone(tmp_path):
     rows = [[x.tobytes() for x in split.x] for split in (tuning.train, tuning.test, whole.train)]
     assert len(rows[1]) == 2
     assert sorted(rows[0] + rows[1]) == sorted(rows[2])
-
-
-def test_both_pipelines_give_the_same_padded_crops_and_flips(tmp_path, monkeypatch):
-    load(tmp_path)
-    loaded = data.load(tmp_path / "data.npz", augment=True)
-    from_tf = list(batches.training(loaded, 8, seed=1, epoch=2).as_numpy_iterator())
-    monkeypatch.setattr(keras.config, "backend", lambda: "jax")
-    from_numpy = batches.training(loaded, 8, seed=1, epoch=2)
-    for i, batch in enumerate(from_tf):
-        np.testing.assert_allclose(batch[0], from_numpy[i][0], atol=1e-6)
-    assert not np.array_equal(batches.training(loaded, 8, 1, 3)[0][1], from_numpy[0][1])
-
-    padded = np.pad(loaded.prepare(loaded.train.x), [(0, 0), (4, 4), (4, 4), (0, 0)])
-    crops = {
-        image[top : top + 12, left : left + 14][:, ::flip].tobytes(): (i, top, flip)
-        for i, image in enumerate(padded)
-        for top in range(9)
-        for left in range(9)
-        for flip in (1, -1)
-    }
-    found = [crops[x.tobytes()] for i in range(3) for x in from_numpy[i][0]]
-    rows, tops, flips = zip(*found, strict=True)
-    assert sorted(rows) == list(range(21))
-    assert_same([np.concatenate([y for _, y in from_tf])], [loaded.train.y[list(rows)]])
-    assert (len(set(tops)) > 4, set(flips)) == (True, {1, -1})

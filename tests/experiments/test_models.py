@@ -8,7 +8,7 @@ from support import numpy, on
 
 from keras_ssm.experiments import models
 
-pytestmark = on("tensorflow")
+pytestmark = on("torch")
 
 
 def count(model):
@@ -51,3 +51,9 @@ def test_odd_sizes_and_the_penalty(name):
 def test_bad_models(name, message):
     with pytest.raises(ValueError, match=message):
         models.by_name(name)((8, 8, 1), 10)
+
+
+@pytest.mark.parametrize("builder", [models.lenet, models.mlp])
+def test_dense_layer_past_the_memory_limit_is_refused(builder):
+    with pytest.raises(ValueError, match="the limit is"):
+        builder((3000, 4000, 3), 2)

@@ -13,7 +13,7 @@ import pytest
 from support import on
 
 from keras_ssm.experiments import data
-from keras_ssm.experiments.data import sources
+from keras_ssm.experiments.data import named
 
 pytestmark = on("tensorflow")
 
@@ -59,7 +59,7 @@ def cifar_files(name, x, y):
     return {f"cifar-{name[5:]}-binary.tar.gz": buffer.getvalue()}
 
 
-@pytest.mark.parametrize("name", sources.TFDS_NAMES)
+@pytest.mark.parametrize("name", named.TFDS_NAMES)
 def test_builder_gives_what_the_same_arrays_give(name, manual, monkeypatch):
     import tensorflow_datasets as tfds
 
@@ -88,7 +88,7 @@ def test_without_a_network_it_says_what_to_do(manual, monkeypatch):
         data.load("cifar10")
     silence = threading.Event()
     monkeypatch.setattr("urllib.request.urlopen", lambda *_: silence.wait() and io.BytesIO())
-    monkeypatch.setattr(sources, "NETWORK_SECONDS", 0.01)
+    monkeypatch.setattr(named, "NETWORK_SECONDS", 0.01)
     with pytest.raises(ValueError, match="cannot be reached"):
         data.load("mnist")
     silence.set()

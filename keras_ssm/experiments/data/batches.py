@@ -41,18 +41,18 @@ def tf_batches(data: Data, split: Split, plan: Plan, batch_size: int) -> Any:
     import tensorflow as tf
 
     def batch(part: Plan, arrays: Any) -> Any:
-        x, y = tf.nest.map_structure(lambda array: tf.gather(array, part["example"]), arrays)
+        x, *rest = tf.nest.map_structure(lambda array: tf.gather(array, part["example"]), arrays)
         if data.scale is not None:
             x = (tf.cast(x, "float32") - data.scale[0]) / data.scale[1]
         if "rows" in part:
             x = tf.pad(x, [[0, 0], [PADDING] * 2, [PADDING] * 2, [0, 0]])
             x = tf.gather(x, part["rows"] + PADDING, axis=1, batch_dims=1)
             x = tf.gather(x, part["columns"] + PADDING, axis=2, batch_dims=1)
-        return x, y
+        return x, *rest
 
     # The arrays travel as one repeated element: a graph could not hold over 2 GB of constants.
-    plans = tf.data.Dataset.from_tensor_slices(plan).batch(batch_size)
-    pairs = tf.data.Dataset.zip(plans, tf.data.Dataset.from_tensors((split.x, split.y)).repeat())
+    plans = tf.data.Dataset.from_tensor_slices(plan).batch(min(batch_size, len(split)))
+    pairs = tf.data.Dataset.zip(plans, tf.data.Dataset.from_tensors(split.parts).repeat())
     return pairs.map(batch).prefetch(tf.data.AUTOTUNE)
 
 
@@ -75,4 +75,4 @@ class NumpyBatches(keras.utils.PyDataset):
             x = np.pad(x, [[0, 0], [PADDING] * 2, [PADDING] * 2, [0, 0]])
             images = np.arange(len(x))[:, None, None]
             x = x[images, part["rows"][:, :, None] + PADDING, part["columns"][:, None] + PADDING]
-        return x, batch.y
+        return x, *batch.parts[1:]

@@ -11,16 +11,32 @@ import numpy as np
 
 @dataclasses.dataclass(frozen=True)
 class Split:
-    """Inputs and targets, each an array or a nest of arrays with one row per example."""
+    """Inputs, targets and sample weights, each an array or a nest with one row per example."""
 
     x: Any
-    y: Any
+    y: Any = None
+    weights: Any = None
 
     def __len__(self) -> int:
-        return len(keras.tree.flatten(self.y)[0])
+        return len(keras.tree.flatten(self.x)[0])
 
-    def take(self, rows: np.ndarray) -> "Split":
-        return Split(*keras.tree.map_structure(lambda array: array[rows], (self.x, self.y)))
+    @property
+    def parts(self) -> tuple[Any, ...]:
+        """The split as `fit` takes a batch: `(x,)`, `(x, y)` or `(x, y, weights)`."""
+        if self.y is None and self.weights is not None:
+            raise ValueError("Sample weights need targets.")
+        return tuple(part for part in (self.x, self.y, self.weights) if part is not None)
+
+    def take(self, rows: np.ndarray | slice) -> "Split":
+        return Split(*keras.tree.map_structure(lambda array: array[rows], self.parts))
+
+    def in_batches(self, size: int) -> list["Split"]:
+        return [self.take(slice(start, start + size)) for start in range(0, len(self), size)]
+
+    def divided(self, shares: int) -> tuple["Split", "Split"]:
+        """Return all but one of so many equal shares, and that one. Each time they are the same."""
+        held, kept = np.split(shuffled_rows(self), [max(1, len(self) // shares)])
+        return self.take(kept), self.take(held)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +47,8 @@ class Data:
         classes: The number of classes, or None if the targets are used as they are.
         scale: The offset and divisor that prepare an input, or None to leave it alone.
         augment: Whether training images are padded by 4, cropped at random and flipped.
+        labels: The stored label of each class. The targets are indices into this.
+        notes: What was decided while loading.
     """
 
     name: str
@@ -39,15 +57,17 @@ class Data:
     classes: int | None = None
     scale: tuple[np.ndarray, np.ndarray] | None = None
     augment: bool = False
+    labels: np.ndarray | None = None
+    notes: tuple[str, ...] = ()
 
     @functools.cached_property
     def digest(self) -> str:
         """A hash of everything that affects training and scores."""
         digest = hashlib.sha256(repr((self.classes, self.augment)).encode())
-        parts = (self.train.x, self.train.y, self.test.x, self.test.y, self.scale or ())
+        parts = (self.train.parts, self.test.parts, self.scale or ())
         for array in keras.tree.flatten(parts):
             digest.update(repr((array.shape, array.dtype.str)).encode())
-            digest.update(np.ascontiguousarray(array).tobytes())
+            digest.update(np.ascontiguousarray(array).reshape(-1).view("uint8").data)
         return digest.hexdigest()[:16]
 
     def prepare(self, x: Any) -> Any:
@@ -60,8 +80,8 @@ class Data:
 
     def for_validation(self) -> "Data":
         """Return the data with a tenth of the training split in place of the test split."""
-        held, kept = np.split(shuffled_rows(self.train), [max(1, len(self.train) // 10)])
-        return dataclasses.replace(self, train=self.train.take(kept), test=self.train.take(held))
+        kept, held = self.train.divided(10)
+        return dataclasses.replace(self, train=kept, test=held)
 
     def subset(self, train: int | None, test: int | None) -> "Data":
         """Return at most so many examples of each split, the same ones every time."""

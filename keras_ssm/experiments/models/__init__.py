@@ -1,5 +1,5 @@
 """The built-in networks."""
 
-from keras_ssm.experiments.models.networks import by_name, densenet, lenet, resnet
+from keras_ssm.experiments.models.networks import by_name, densenet, lenet, mlp, resnet
 
-__all__ = ["by_name", "densenet", "lenet", "resnet"]
+__all__ = ["by_name", "densenet", "lenet", "mlp", "resnet"]

@@ -1,44 +1,135 @@
-"""The model and the loss for `keras-ssm compare --model`."""
+"""The model, the loss and the metric for `keras-ssm compare --model`."""
 
+import dataclasses
 import functools
+import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from keras_ssm.experiments.data import Data
+from keras_ssm.experiments import limits
+from keras_ssm.experiments.data import Data, Split
 from keras_ssm.experiments.models import networks
 
 
-def choose(name: str, data: Data, pixels_given: bool) -> tuple[Callable[[], keras.Model], Any]:
-    """Return a builder and a loss for a built-in name or a .keras file."""
-    shape, classes = data.train.x.shape[1:], int(data.classes or 0)
-    if not name.endswith(".keras"):
-        return functools.partial(networks.by_name(name), shape, classes), networks.LOGITS
-    if not Path(name).is_file():
-        raise ValueError(f"The model file {name} does not exist.")
-    build = functools.partial(_load, name, shape)
+class Choice(NamedTuple):
+    """What to train on the data, and what to tell the user of that."""
+
+    build: Callable[[], keras.Model]
+    data: Data
+    loss: keras.Loss
+    metric: Any
+    note: str
+
+
+class RelativeSquaredError(keras.Loss):
+    """The mean squared error in deviations of each target, so that their unit cannot matter."""
+
+    def __init__(self, deviation: list[float], **kwargs: Any) -> None:
+        super().__init__(**kwargs)
+        self.deviation = deviation
+
+    def call(self, y_true: Any, y_pred: Any) -> Any:
+        errors = (y_true - y_pred) / keras.ops.convert_to_tensor(self.deviation)
+        return keras.ops.mean(keras.ops.square(errors), axis=-1)
+
+    def get_config(self) -> dict[str, Any]:
+        return super().get_config() | {"deviation": self.deviation}
+
+
+def choose(name: str | None, data: Data, pixels_given: bool) -> Choice:
+    """Return the choice for a built-in name, a .keras file, or None for what suits the data."""
+    shape = data.train.x.shape[1:]
+    name = name or ("lenet" if len(shape) == 3 and min(shape[:2]) >= 12 else "mlp")
+    if name.endswith(".keras"):
+        build = functools.partial(_load, name, shape)
+        model = build()
+        scalers = (keras.layers.Rescaling, keras.layers.Normalization)
+        if not pixels_given and any(isinstance(layer, scalers) for layer in _layers(model)):
+            raise ValueError(f"{name} scales its own input, so say with --pixels what it expects.")
+        outputs = model(data.prepare(data.train.x[:8]))
+        if keras.tree.is_nested(outputs):
+            raise ValueError(f"{name} has several outputs. Call `keras_ssm.compare` from Python.")
+        outputs = keras.ops.convert_to_numpy(outputs)
+    else:
+        build = functools.partial(
+            networks.by_name(name), shape, data.classes or data.train.y.shape[1]
+        )
+        model = outputs = None
+    if data.classes:
+        loss = networks.LOGITS
+        if model:
+            data, loss = _for_classes(name, model, outputs, data)
+        note = f"The model is {name}, with cross-entropy. The score is the accuracy."
+        return Choice(build, data, loss, "accuracy", note)
+    y = data.train.y
+    mean, deviation = (
+        y.mean(0, "float64").tolist(),
+        [x or 1.0 for x in y.std(0, "float64").tolist()],
+    )
+    if not model:
+        build = functools.partial(_in_units, build, mean, deviation)
+    elif outputs.shape[1:] != y.shape[1:]:
+        raise ValueError(f"{name} outputs {outputs.shape[1:]}, but the targets are {y.shape[1:]}.")
+    note = f"The model is {name}. The score is the root mean squared error, in the target's unit."
+    metric = keras.metrics.RootMeanSquaredError("rmse")
+    return Choice(build, data, RelativeSquaredError(deviation), metric, note)
+
+
+def _in_units(
+    build: Callable[[], keras.Model], mean: list[float], deviation: list[float]
+) -> keras.Model:
+    """Return a model that learns standardised targets, and answers in their own units."""
     model = build()
-    scalers = (keras.layers.Rescaling, keras.layers.Normalization)
-    if not pixels_given and any(isinstance(layer, scalers) for layer in _layers(model)):
-        raise ValueError(f"{name} scales its own input, so say with --pixels what it expects.")
-    outputs = keras.ops.convert_to_numpy(model(data.prepare(data.train.x[:8])))
+    scale = keras.layers.Normalization(
+        mean=mean, variance=np.square(deviation).tolist(), invert=True, dtype="float32"
+    )
+    return keras.Model(model.input, scale(model.output), name=model.name)
+
+
+def _for_classes(
+    name: str, model: keras.Model, outputs: np.ndarray, data: Data
+) -> tuple[Data, keras.Loss]:
+    """Return the data as a model file numbers the classes, and the loss for what it outputs."""
+    classes, labels = data.classes or 0, data.labels
     if outputs.shape[1:] == (1,) and classes == 2:
         if getattr(model.layers[-1], "activation", None) is not keras.activations.sigmoid:
             raise ValueError(f"{name} has one output, which needs a sigmoid activation.")
-        return build, keras.losses.BinaryCrossentropy()
+        return data, keras.losses.BinaryCrossentropy()
     if outputs.ndim != 2 or outputs.shape[1] < classes:
         raise ValueError(f"{name} outputs {outputs.shape[1:]}, but there are {classes} classes.")
+    if (
+        labels is not None
+        and labels.dtype.kind == "f"
+        and np.isin(labels, range(len(outputs[0]))).all()
+    ):
+        # It has an output for each label as stored, and may have learnt what they mean.
+        stored = labels.astype("int32")
+        train, test = (Split(x.x, stored[x.y]) for x in (data.train, data.test))
+        data = dataclasses.replace(data, train=train, test=test, classes=int(stored[-1]) + 1)
     probabilities = (outputs >= 0).all() and np.allclose(outputs.sum(axis=1), 1, atol=1e-2)
-    return build, keras.losses.SparseCategoricalCrossentropy(from_logits=not probabilities)
+    return data, keras.losses.SparseCategoricalCrossentropy(from_logits=not probabilities)
 
 
 def _load(path: str, shape: tuple[int, ...]) -> keras.Model:
+    if not Path(path).is_file():
+        raise ValueError(f"The model file {path} does not exist.")
+    try:
+        with zipfile.ZipFile(path) as file:
+            limits.memory(path, sum(x.file_size for x in file.infolist()), "Use a smaller model.")
+            if damaged := file.testzip():
+                raise zipfile.BadZipFile(f"{damaged} is damaged")
+            if "config.json" not in file.namelist():
+                raise zipfile.BadZipFile("it lacks config.json")
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        raise ValueError(f"{path} is not a whole .keras file of Keras 3: {error}.") from error
     try:
         model = keras.models.load_model(path, compile=False)
-    except (TypeError, KeyError, OSError) as error:
+    except (TypeError, KeyError, OSError, ValueError) as error:
         raise ValueError(
             f"{path} cannot be loaded. If it has layers of your own, call `keras_ssm.compare` "
             f"from Python. Keras says: {str(error)[:300]}"
@@ -50,7 +141,10 @@ def _load(path: str, shape: tuple[int, ...]) -> keras.Model:
     if len(wanted) != len(shape) + 1 or any(
         side not in (None, given) for side, given in zip(wanted[1:], shape, strict=True)
     ):
-        raise ValueError(f"{path} takes examples of shape {wanted[1:]}, but the data has {shape}.")
+        raise ValueError(
+            f"{path} takes examples of shape {wanted[1:]}, but the data has {shape}. "
+            "--image-size resizes the images of a folder."
+        )
     return model
 
 

@@ -1,4 +1,4 @@
-"""The paper's three kinds of network. Each returns an uncompiled model that outputs logits."""
+"""The paper's three networks and a perceptron. Each is uncompiled, and outputs logits."""
 
 import re
 from collections.abc import Callable
@@ -8,9 +8,18 @@ import keras
 from keras import layers
 
 from keras_ssm import checks
+from keras_ssm.experiments import limits
 
 Shape = tuple[int, ...]
 LOGITS = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
+
+
+def mlp(input_shape: Shape, classes: int = 1) -> keras.Model:
+    """A perceptron with two hidden layers of 64 ReLUs and `classes` outputs."""
+    inputs = keras.Input(input_shape)
+    x = _dense(layers.Dense(64, activation="relu"), inputs)
+    x = layers.Dense(64, activation="relu")(x)
+    return keras.Model(inputs, layers.Dense(classes, dtype="float32")(x), name="mlp")
 
 
 def lenet(input_shape: Shape = (28, 28, 1), classes: int = 10) -> keras.Model:
@@ -18,7 +27,7 @@ def lenet(input_shape: Shape = (28, 28, 1), classes: int = 10) -> keras.Model:
     x = inputs = _images(input_shape, least=12)
     x = layers.MaxPooling2D()(layers.Conv2D(6, 5, padding="same", activation="relu")(x))
     x = layers.MaxPooling2D()(layers.Conv2D(16, 5, activation="relu")(x))
-    x = layers.Dense(120, activation="relu")(layers.Flatten()(x))
+    x = _dense(layers.Dense(120, activation="relu"), x)
     x = layers.Dense(84, activation="relu")(x)
     return keras.Model(inputs, layers.Dense(classes, dtype="float32")(x), name="lenet")
 
@@ -35,7 +44,7 @@ def resnet(
             pre-activation form, whose shortcuts are 1x1 convolutions where the shape changes.
         l2: The penalty on kernels. It adds `l2` times each kernel to its gradient.
     """
-    blocks, extra = divmod(checks.integer("depth", depth, 8), 6)
+    blocks, extra = divmod(limits.count("depth", depth, 8), 6)
     if extra not in (2, 4):
         checks.refuse("depth", depth, "6n+2 or 6n+4, such as 20 or 22")
     pre_activation = extra == 4
@@ -66,7 +75,7 @@ def densenet(
         growth: The number of channels that each layer adds.
         l2: As in `resnet`.
     """
-    count, extra = divmod(checks.integer("depth", depth, 7) - 4, 3)
+    count, extra = divmod(limits.count("depth", depth, 7) - 4, 3)
     if extra:
         checks.refuse("depth", depth, "3n+4, such as 19 or 40")
     inputs = _images(input_shape, least=4)
@@ -80,12 +89,12 @@ def densenet(
 
 
 def by_name(name: str) -> Callable[[Shape, int], keras.Model]:
-    """Return the builder for `lenet`, `resnet`, `resnet22`, `densenet`, `densenet40` and so on."""
-    if name == "lenet":
-        return lenet
+    """Return the builder for `mlp`, `lenet`, `resnet`, `resnet22`, `densenet40` and so on."""
+    if name in ("lenet", "mlp"):
+        return lenet if name == "lenet" else mlp
     match = re.fullmatch(r"(resnet|densenet)-?(\d{1,4})?", name)
     if not match:
-        checks.refuse("model", name, "lenet, resnet[DEPTH], densenet[DEPTH] or a .keras file")
+        checks.refuse("model", name, "mlp, lenet, resnet[DEPTH], densenet[DEPTH] or a .keras file")
     builder: Any = resnet if match[1] == "resnet" else densenet
     depth = {"depth": int(match[2])} if match[2] else {}
     return lambda shape, classes: builder(shape, classes, **depth)
@@ -96,6 +105,14 @@ def _images(shape: Shape, least: int) -> Any:
         allowed = f"(height, width, channels) with both sides of at least {least}"
         checks.refuse("input_shape", tuple(shape), allowed)
     return keras.Input(shape)
+
+
+def _dense(layer: layers.Dense, x: Any) -> Any:
+    flat = layers.Flatten()(x)
+    # The kernel, its gradient and two slots, in float32.
+    size = 16 * flat.shape[1] * layer.units
+    limits.memory("Training the first dense layer", size, "Use smaller images, or a resnet.")
+    return layer(flat)
 
 
 def _penalty(l2: float) -> Any:

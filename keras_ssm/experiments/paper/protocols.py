@@ -9,6 +9,7 @@ from keras_ssm.experiments.records import Record
 
 MOMENTUM, PAPER, DEFAULT, SGD = "Momentum", "SSM.from_paper", "SSM", "SGD"
 FIXED = "SSM:threshold=30"
+RATE = 0.1
 
 
 def with_threshold(threshold: int) -> str:
@@ -46,7 +47,7 @@ class Figure:
 
 @dataclasses.dataclass(frozen=True)
 class Protocol:
-    """One experiment. The rate starts at 0.1, and `drops` maps an epoch to the rate after it."""
+    """One experiment. The rate starts at `RATE`, and `drops` maps an epoch to the next rate."""
 
     data: str
     model: str

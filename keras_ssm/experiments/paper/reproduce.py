@@ -1,42 +1,70 @@
 """`keras-ssm reproduce` for the experiments that train a network."""
 
+import functools
+import sys
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import keras
 
-from keras_ssm import checks, optimizers
-from keras_ssm.experiments import data, models, report, runner, sweeps
+from keras_ssm import optimizers
+from keras_ssm.compat import copying
+from keras_ssm.experiments import (
+    curves,
+    data,
+    earlier,
+    entrants,
+    limits,
+    models,
+    report,
+    runner,
+    sweeps,
+)
+from keras_ssm.experiments.data.feeds import ArrayFeed
 from keras_ssm.experiments.models.networks import LOGITS
 from keras_ssm.experiments.paper import protocols
 from keras_ssm.experiments.paper.protocols import PROTOCOLS, Protocol
+from keras_ssm.experiments.store import Store
 from keras_ssm.experiments.task import Task
 
+# The optimizers that the paper's rate is meant for. Any other starts at its own default.
+_AT_PAPERS_RATE = (optimizers.SGD, optimizers.Momentum, optimizers.NAG, optimizers.SSM)
 
-def rate_schedule(protocol: Protocol, epochs: int, steps_per_epoch: int) -> Any:
-    """Return the protocol's rate, with its drops at the same fractions of a run of `epochs`."""
+
+def rate_schedule(
+    protocol: Protocol, epochs: int, steps_per_epoch: int, start: float = protocols.RATE
+) -> Any:
+    """Return a rate that drops by the protocol's factors, at the same fractions of the run."""
     if not protocol.drops:
-        return 0.1
+        return start
     steps = epochs * steps_per_epoch
     last_steps = [round(steps * epoch / protocol.epochs) - 1 for epoch in protocol.drops]
-    rates = [0.1, *protocol.drops.values()]
-    return keras.optimizers.schedules.PiecewiseConstantDecay(last_steps, rates)
+    rates = [float(f"{x * start / protocols.RATE:.6g}") for x in protocol.drops.values()]
+    return keras.optimizers.schedules.PiecewiseConstantDecay(last_steps, [start, *rates])
 
 
-def contestants(protocol: Protocol, epochs: int, steps_per_epoch: int) -> dict[str, Any]:
-    """Return the optimizers of an experiment by label."""
-    rate = rate_schedule(protocol, epochs, steps_per_epoch)
-
-    def from_paper(**changes: Any) -> optimizers.SSM:
-        return optimizers.SSM.from_paper(steps_per_epoch, learning_rate=rate, **changes)
-
-    return {
-        protocols.MOMENTUM: optimizers.Momentum(rate),
-        protocols.PAPER: from_paper(),
-        protocols.DEFAULT: optimizers.SSM(rate),
-        protocols.FIXED: optimizers.SSM(rate, threshold=30.0),
-        protocols.SGD: optimizers.SGD(rate),
-    } | {protocols.with_threshold(x): from_paper(threshold=x) for x in protocol.thresholds}
+def contestants(
+    protocol: Protocol, epochs: int, steps_per_epoch: int, chosen: Sequence[str] = ()
+) -> dict[str, keras.Optimizer]:
+    """Return the chosen optimizers by label, or else those of the experiment."""
+    fixed = [f"{protocols.PAPER}:threshold={x}" for x in protocol.thresholds]
+    usual = [protocols.MOMENTUM, protocols.PAPER, protocols.DEFAULT, protocols.FIXED, protocols.SGD]
+    field = {}
+    for text in chosen or [*usual, *fixed]:
+        name, colon, tail = text.partition(":")
+        if name.lower() == protocols.PAPER.lower():
+            maker = functools.partial(optimizers.SSM.from_paper, steps_per_epoch)
+            label, optimizer = protocols.PAPER + colon + tail, entrants.make(maker, text)
+            label = protocols.with_threshold(int(tail.split("=")[1])) if label in fixed else label
+        else:
+            label, optimizer = entrants.parse(text)
+        start = float(f"{copying.rate_of(optimizer):.6g}")
+        if "learning_rate=" not in tail and type(optimizer) in _AT_PAPERS_RATE:
+            start = protocols.RATE
+        rate = rate_schedule(protocol, epochs, steps_per_epoch, start)
+        field[label] = copying.copy(optimizer, learning_rate=rate)
+    return field
 
 
 def reproduce(
@@ -44,6 +72,7 @@ def reproduce(
     out: Path,
     *,
     source: str | None = None,
+    chosen: Sequence[str] = (),
     epochs: int | None = None,
     seeds: int = 1,
     train_size: int | None = None,
@@ -53,23 +82,28 @@ def reproduce(
     """Run an experiment, write its files, and return its table beside the paper's figures."""
     protocol = PROTOCOLS[name]
     epochs = protocol.epochs if epochs is None else epochs
-    whole = data.load(source or protocol.data, augment=protocol.data != "mnist")
+    limits.count("seeds", seeds)
+    limits.count("epochs", epochs)
+    whole = data.load(
+        source or protocol.data, task="classification", augment=protocol.data != "mnist"
+    )
     used, builder = whole.subset(train_size, test_size), models.by_name(protocol.model)
     task = Task(
         lambda: builder(used.train.x.shape[1:], int(used.classes or 0)),
-        used,
+        ArrayFeed(used, protocol.batch_size),
         LOGITS,
         "accuracy",
         epochs,
-        protocol.batch_size,
         mixed_precision,
     )
     out.mkdir(parents=True, exist_ok=True)
-    entrants = contestants(protocol, epochs, task.steps_per_epoch)
-    groups: dict[str, list[Any]] = {label: [] for label in entrants}
-    for seed in range(checks.integer("seeds", seeds, 1)):
-        for label, optimizer in entrants.items():
-            groups[label].append(runner.run(task, label, optimizer, seed, out))
+    print(*task.data.notes, sep="\n", file=sys.stderr)
+    store, field = Store(out / "runs"), contestants(protocol, epochs, task.data.steps, chosen)
+    field = earlier.with_earlier_defaults(field, [task], store, swept=False)
+    groups: dict[str, list[Any]] = {label: [] for label in field}
+    for seed in range(seeds):
+        for label, optimizer in field.items():
+            groups[label].append(runner.run(task, label, optimizer, seed, store))
 
     sizes = (len(used.train), len(used.test))
     shortened = epochs < protocol.epochs or sizes != (len(whole.train), len(whole.test))
@@ -88,9 +122,9 @@ def reproduce(
             row[_unique(figure.title(epochs, protocol.epochs), row)] = measured + paper
         rows.append(row | {"failed": f"{sum(record.failed for record in runs)} of {seeds}"})
     all_runs = [record for runs in groups.values() for record in runs]
-    report.write_csv(out / "curves.csv", report.epoch_rows(all_runs))
+    report.write_csv(out / "curves.csv", curves.rows(all_runs))
     report.write_csv(out / "summary.csv", rows)
-    report.plot_curves(out / "curves.png", groups, title, "test accuracy")
+    curves.figure(groups, title, "test accuracy").savefig(out / "curves.png", dpi=100)
     note = "Accuracy in percent: median and range. The paper's figures are for its full protocol."
     return f"{title}\n\n{report.table(rows)}\n\n{note}"
 

@@ -7,8 +7,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm import checks
 from keras_ssm.engine import Composed
+from keras_ssm.experiments import limits
 from keras_ssm.experiments.surfaces.functions import Surface
 
 
@@ -23,12 +23,13 @@ class Trail:
 
 def trace(surface: Surface, optimizer: keras.Optimizer, steps: int) -> Trail:
     """Take `steps` steps with a new optimizer. The path ends early if it overflows."""
+    limits.count("steps", steps)
     weights = [
         keras.Variable(x, dtype="float32", name=n) for n, x in zip("xy", surface.start, strict=True)
     ]
     probe = optimizer.watch() if isinstance(optimizer, Composed) and optimizer.switch else None
     points, dropped = [np.array(surface.start)], np.zeros((steps + 1, 2), bool)
-    for i in range(checks.integer("steps", steps, 1)):
+    for i in range(steps):
         gradient = surface.gradient(points[-1])
         if not (np.abs(gradient) < 1e15).all():
             break
