@@ -106,7 +106,7 @@ def compare(
         Path(out).mkdir(parents=True, exist_ok=True)
     if schedule == "cosine":
         field = {label: entrants.with_cosine(x, feed.steps * epochs) for label, x in field.items()}
-    field = earlier.with_earlier_defaults(field, (tuning, final), store, swept=bool(rates))
+    field = earlier.with_earlier_defaults(field, tuning, store, rates)
 
     def at(label: str, rate: float, task: Task) -> keras.Optimizer:
         with entrants.blaming(label):

@@ -1,5 +1,6 @@
 """Runs that an earlier release made when SSM had another default threshold."""
 
+import collections
 import re
 from collections.abc import Mapping, Sequence
 
@@ -15,25 +16,29 @@ DEFAULT_THRESHOLDS: dict[str, float | str] = {"0.1.0": 30.0, "0.2.0": records.EA
 
 
 def with_earlier_defaults(
-    field: Mapping[str, keras.Optimizer], tasks: Sequence[Task], store: Store | None, swept: bool
+    field: Mapping[str, keras.Optimizer],
+    task: Task,
+    store: Store | None,
+    rates: Sequence[float] = (),
 ) -> dict[str, keras.Optimizer]:
     """Return the field, and each of its optimizers as an earlier release began to run it.
 
     So the command that began those runs finishes them, in a row that says what they are.
 
     Args:
-        tasks: The tasks of the race. Runs of others are left alone.
-        swept: Whether the race sets the rates, so that an optimizer's own does not matter.
+        task: What the race trains first. Runs of anything else are left alone.
+        rates: The rates that the race sets, if it sets any.
     """
-    begun = [
-        (DEFAULT_THRESHOLDS[version], record)
-        for record in store or ()
-        if (version := (record.versions or [{}])[0].get("keras_ssm")) in DEFAULT_THRESHOLDS
-    ]
 
     def key(config: dict[str, object]) -> str:
-        return records.digest(config | ({"learning_rate": None} if swept else {}))
+        return records.digest(config | ({"learning_rate": None} if rates else {}))
 
+    begun = collections.defaultdict(list)
+    for record in store or ():
+        version = (record.versions or [{}])[0].get("keras_ssm", "")
+        at_a_rate = not rates or record.rate in ("schedule", *(float(f"{x:.6g}") for x in rates))
+        if version in DEFAULT_THRESHOLDS and at_a_rate:
+            begun[DEFAULT_THRESHOLDS[version], key(record.settings["optimizer"])].append(record)
     found, configs = {}, {}
     for label, optimizer in field.items():
         with entrants.blaming(label):
@@ -43,14 +48,10 @@ def with_earlier_defaults(
         found[label], config = optimizer, optimizer.get_config()
         for threshold in DEFAULT_THRESHOLDS.values():
             wanted = key(records.with_threshold(configs[label], threshold))
-            runs = [
-                x for own, x in begun if own == threshold and key(x.settings["optimizer"]) == wanted
-            ]
-            if wanted not in taken and any(_belongs(x, task) for x in runs for task in tasks):
+            if wanted not in taken and any(_belongs(x, task) for x in begun[threshold, wanted]):
                 then = records.with_threshold(config, threshold)
                 changes = {name: value for name, value in then.items() if value != config[name]}
-                with entrants.blaming(label):
-                    found[_label(label, threshold)] = copying.copy(optimizer, **changes)
+                found[_label(label, threshold)] = copying.copy(optimizer, **changes)
                 taken.add(wanted)
     return found
 

@@ -78,11 +78,13 @@ def draw(
         ranges: Whether to shade each range, and to mark each failure with a cross above the plot.
     """
     lines = {}
+    # If every rate had a failure, there is nothing to flatten, and all scores show.
+    any_sound = any(not any(x.failed for x in runs) for s in sweeps.values() for runs in s.values())
     for i, (label, sweep) in enumerate(sweeps.items()):
         rates, colour = sorted(sweep), report.colours(len(sweeps))[i]
         failed = [rate for rate in rates if any(x.failed for x in sweep[rate])]
         found = np.array([spread([x.score for x in sweep[r]], higher_is_better) for r in rates])
-        median, low, high = np.where(np.isin(rates, failed), math.nan, found.T)
+        median, low, high = np.where(np.isin(rates, failed) & any_sound, math.nan, found.T)
         width, order = (3, 3) if label in bold else (1.2, 2)
         (lines[label],) = axes.plot(rates, median, ".-", c=colour, lw=width, zorder=order)
         axes.update_datalim([(rates[0], 0), (rates[-1], 0)], updatey=False)

@@ -14,7 +14,7 @@ from keras_ssm.experiments import data, models
 from keras_ssm.experiments.models import choice
 from keras_ssm.experiments.paper import protocols, reproduce
 from keras_ssm.experiments.speed import benchmark, steppers
-from keras_ssm.experiments.surfaces import functions, trails
+from keras_ssm.experiments.surfaces import drawing, functions, trails
 from keras_ssm_cli import main
 
 SMALL = "--data fashion_mnist_small --train-size 16 --test-size 16 --epochs 1 --seeds 1"
@@ -189,7 +189,21 @@ def test_surface_writes_a_gif_and_survives_an_overflow(command, tmp_path):
     assert "diverged" in output
     assert Image.open(tmp_path / "beale.gif").n_frames > 1
     assert [row["step"] for row in rows_of(tmp_path / "beale.csv")][:6] == list("012345")
-    assert "overshoots clearly" in command("reproduce rosenbrock").out
+
+
+@on("torch")
+def test_rosenbrock_gives_momentums_rebound_and_final_height(command, tmp_path, monkeypatch):
+    monkeypatch.setattr(drawing, "write", lambda *_: None)
+    command("reproduce rosenbrock")
+    point, velocity, heights = np.array([1.0, 0.0]), 0, [100.0]
+    for _ in range(20):
+        x, y = point
+        gradient = np.array([2 * (x - 1) - 400 * x * (y - x**2), 200 * (y - x**2)])
+        point = point - (velocity := 0.9 * velocity + 0.001 * gradient)
+        heights.append((1 - point[0]) ** 2 + 100 * (point[1] - point[0] ** 2) ** 2)
+    rebound = max(height - min(heights[: i + 1]) for i, height in enumerate(heights))
+    cell = rows_of(tmp_path / "summary.csv")[0]["rate 0.001"]
+    assert list(map(float, cell.split("/"))) == pytest.approx([rebound, heights[-1]], rel=1e-3)
 
 
 def test_speed_reports_every_library(command, tmp_path, monkeypatch):

@@ -58,7 +58,9 @@ def test_same_command_finishes_an_earlier_default_under_its_own_name(
     assert trained == [*new, (label, 1, 2), (label, 1, 3)]
     assert str(race(tmp_path)) == str(result)
     assert len(trained) == 8
-    assert list(race(tmp_path, batch_size=24, seeds=1).runs) == ["SSM"]
+    assert list(race(tmp_path, learning_rates=[0.05]).runs) == ["SSM", label]
+    for other in ({"batch_size": 24}, {"learning_rates": [0.01]}):
+        assert list(race(tmp_path, seeds=1, **other).runs) == ["SSM"]
 
 
 @pytest.mark.parametrize(("release", "label"), THEN.items())

@@ -34,6 +34,7 @@ def test_best_rate_has_the_fewest_failures_and_then_the_best_median():
     assert (sweeps.best_rate(sweep, False), sweeps.best_rate(sweep, True)) == (2, 1)
     line = sweeps.draw(Figure().subplots(), {"x": sweep}, False)["x"]
     np.testing.assert_array_equal(line.get_ydata(), [3, 2, math.nan])
+    assert sweeps.draw(Figure().subplots(), {"x": {4: sweep[4]}}, False)["x"].get_ydata() == [1]
 
 
 @given(st.sampled_from([1e-9, 1, 1e9]))

@@ -99,7 +99,7 @@ def reproduce(
     out.mkdir(parents=True, exist_ok=True)
     print(*task.data.notes, sep="\n", file=sys.stderr)
     store, field = Store(out / "runs"), contestants(protocol, epochs, task.data.steps, chosen)
-    field = earlier.with_earlier_defaults(field, [task], store, swept=False)
+    field = earlier.with_earlier_defaults(field, task, store)
     groups: dict[str, list[Any]] = {label: [] for label in field}
     for seed in range(seeds):
         for label, optimizer in field.items():

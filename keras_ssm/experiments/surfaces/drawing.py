@@ -5,9 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from matplotlib.animation import FuncAnimation, PillowWriter
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
+from PIL import Image
 
 from keras_ssm.experiments import report
 from keras_ssm.experiments.surfaces.functions import SURFACES, Surface
@@ -27,10 +28,22 @@ def write(name: str, trails: Mapping[str, Trail], gif: bool, out: Path) -> list[
     show(length)
     figure.savefig(out / f"{name}.png", dpi=100)
     if gif:
-        figure.set_layout_engine("none")
-        frames = np.unique(np.linspace(1, length, MOST_FRAMES).round().astype(int)).tolist()
-        FuncAnimation(figure, show, frames).save(out / f"{name}.gif", PillowWriter(fps=8), dpi=60)
+        _animate(out / f"{name}.gif", figure, show, length)
     return rows
+
+
+def _animate(path: Path, figure: Figure, show: Callable[[int], None], length: int) -> None:
+    """Write a GIF with one palette, so that each frame stores only what changed."""
+    figure.set_layout_engine("none")
+    figure.set_dpi(60)
+    canvas, frames = FigureCanvasAgg(figure), []
+    for count in np.unique(np.linspace(1, length, MOST_FRAMES).round().astype(int)):
+        show(count)
+        canvas.draw()
+        frames.append(Image.fromarray(np.asarray(canvas.buffer_rgba())).convert("RGB"))
+    palette = frames[-1].quantize(64, Image.Quantize.FASTOCTREE)
+    first, *rest = (x.quantize(palette=palette, dither=Image.Dither.NONE) for x in frames)
+    first.save(path, save_all=True, append_images=rest, duration=125, loop=0, optimize=True)
 
 
 def _draw(
