@@ -5,6 +5,7 @@ outside that package so that it can answer `--help` at once, and choose a backen
 """
 
 import os
+import re
 import sys
 from collections.abc import Sequence
 from importlib import metadata
@@ -12,6 +13,11 @@ from pathlib import Path
 
 from keras_ssm_cli import commands
 from keras_ssm_cli.arguments import parser
+
+# What NumPy, TensorFlow, JAX and torch say. They share no class of error.
+_OUT_OF_MEMORY = re.compile(
+    r"(MemoryError|ResourceExhausted|RESOURCE_EXHAUSTED|can't allocate memory)[^\n\x1b]{0,200}"
+)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,8 +37,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (ValueError, OSError) as error:
         print(f"keras-ssm: error: {error}", file=sys.stderr)
         return 2
-    except MemoryError as error:
-        print(f"keras-ssm: error: Out of memory; use less data. {error}", file=sys.stderr)
+    except Exception as error:
+        if not (found := _OUT_OF_MEMORY.search(f"{type(error).__name__}: {error}")):
+            raise
+        advice = "Use smaller batches, images or models, or less data"
+        print(f"keras-ssm: error: Out of memory. {advice}. ({found[0]})", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         print("\nStopped. Training continues from what was saved if rerun.", file=sys.stderr)

@@ -19,6 +19,8 @@ def compare(args: argparse.Namespace) -> str:
     if args.mixed_precision and (args.model or "").endswith(".keras"):
         raise ValueError("A model file keeps its own dtypes, so --mixed-precision cannot apply.")
     field = entrants.parse_all(args.optimizers or entrants.DEFAULT)
+    if args.image_size:
+        choice.try_size(args.model, args.image_size)
     loaded = data.load(
         args.data,
         target=args.target,

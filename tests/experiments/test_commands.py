@@ -15,7 +15,7 @@ from keras_ssm.experiments.models import choice
 from keras_ssm.experiments.paper import protocols, reproduce
 from keras_ssm.experiments.speed import benchmark, steppers
 from keras_ssm.experiments.surfaces import drawing, functions, trails
-from keras_ssm_cli import main
+from keras_ssm_cli import commands, main
 
 SMALL = "--data fashion_mnist_small --train-size 16 --test-size 16 --epochs 1 --seeds 1"
 
@@ -147,6 +147,19 @@ def test_model_file_with_an_output_for_each_stored_label_keeps_them(tmp_path):
 )
 def test_counts_past_their_limits_are_refused(words, command):
     assert "must be at most" in command(words, status=2).err
+
+
+@on("torch")
+def test_size_that_the_model_cannot_take_is_refused_before_the_images_are_read(command, tmp_path):
+    assert "first dense layer" in command(f"compare --data {tmp_path} --image-size 2048", 2).err
+
+
+def test_backend_that_runs_out_of_memory_gives_a_message(command, monkeypatch):
+    monkeypatch.setattr(commands, "compare", lambda _: numpy(keras.ops.ones([2**15] * 4)))
+    assert "Out of memory. Use smaller batches" in command("compare", status=2).err
+    monkeypatch.setattr(commands, "compare", lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        command("compare")
 
 
 @on("torch")

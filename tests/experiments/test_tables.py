@@ -99,6 +99,35 @@ def test_forms_give_the_same_data(form, load):
     assert load(SAME[form]).digest == load(text()).digest
 
 
+def test_month_names_are_dates_even_if_may_comes_first(load):
+    days = [np.datetime64("2024-05-01") + 3 * i for i in range(30)]
+    tables = [
+        text(
+            [
+                [*row[:4], f"{day.item():{form}}", row[5]]
+                for row, day in zip(ROWS, days, strict=True)
+            ]
+        )
+        for form in ("%Y-%m-%d", "%d %b %Y", '"%B %d, %Y"')
+    ]
+    assert len({load(table).digest for table in tables}) == 1
+
+
+def test_rare_spelling_is_a_slip_and_a_common_one_is_kept(load):
+    def table(kinds, below=""):
+        rows = [[kind, str(i % 7), str(i % 3)] for i, kind in enumerate(kinds)]
+        return text(rows, ["Kind", "a", "b"]) + below
+
+    clean = load(table(["yes", "no"] * 20), "Kind")
+    found = load(table(["YES", "no.", *["yes", "no"] * 19], "\nSource: a survey\n"), "Kind")
+    assert found.digest == clean.digest
+    assert "Read as the usual spelling: no. as no, YES as yes." in found.notes
+    assert "Left out 1 rows that have only a first cell." in found.notes
+    found = load(table(["AA", "Aa", "aa"] * 9), "Kind")
+    assert found.labels.tolist() == ["AA", "Aa", "aa"]
+    assert "Kept apart, though spelt alike: AA, Aa, aa." in found.notes
+
+
 def test_order_of_rows_does_not_matter(load):
     clean = load(text()).digest
 

@@ -1,6 +1,7 @@
 """Reading a column of text cells as numbers, dates or categories."""
 
 import dataclasses
+import itertools
 import warnings
 from typing import NoReturn
 
@@ -17,6 +18,7 @@ _CURRENCY = "[$€£¥₹]"
 _UNIT = r"(?:(?<=[\d)])(?:%| ?[^\W\d_]+| ?°[CF]?| %)|(?<=\d) [^\W\d_][\w/]*)$"
 # With this share of numbers, a cell that is none is a mistake rather than a category.
 _MOSTLY = 0.9
+_DATES_TRIED = 12  # One date may not show its form: May is a month's full and its short name.
 
 
 @dataclasses.dataclass
@@ -28,6 +30,8 @@ class Column:
         codes: For each row, an index into `cells`.
         cells: The distinct cells, without stray spaces.
         readings: For each decimal mark under which every cell is a number or empty, the numbers.
+        respelled: Each text that `categories` read as another, and that other.
+        alike: The texts that it kept apart, though they differ only in case or a final period.
     """
 
     name: str
@@ -35,6 +39,8 @@ class Column:
     codes: np.ndarray
     cells: pd.Series
     readings: dict[str, np.ndarray] = dataclasses.field(default_factory=dict)
+    respelled: dict[str, str] = dataclasses.field(default_factory=dict)
+    alike: list[str] = dataclasses.field(default_factory=list)
 
     @classmethod
     def of(cls, name: str, column: pd.Series) -> "Column":
@@ -70,18 +76,18 @@ class Column:
     def dates(self) -> np.ndarray | None:
         """Return each row's date in days, as spreadsheets count them, or None if these are none."""
         filled = self.filled()
-        first = self.cells[filled].iloc[0]
+        tried = itertools.product(self.cells[filled].head(_DATES_TRIED), (False, True))
         with warnings.catch_warnings(action="ignore"):
-            guesses = {guess_datetime_format(first, dayfirst=x) or "" for x in (False, True)}
+            guesses = {guess_datetime_format(x[:60], dayfirst=day) or "" for x, day in tried}
         forms = sorted(x for x in guesses if "%Y" in x and "%d" in x and not x.startswith("%Y%"))
         forms = [x for x in forms if not (x.startswith("%Y") and x.find("%d") < x.find("%m"))]
         found = []
-        for form in ["ISO8601" if x.startswith("%Y-%m") else x for x in forms]:
+        for form in dict.fromkeys("ISO8601" if x.startswith("%Y-%m") else x for x in forms):
             times = pd.to_datetime(self.cells, format=form, errors="coerce", utc=True)
             days = (times - pd.Timestamp("1970-01-01", tz="UTC")) / pd.Timedelta(days=1)
             found.append(days.to_numpy("float64") + 25569)
         whole = [x for x in found if np.isfinite(x[filled]).all()]
-        if len(whole) > 1 and (differs := abs(whole[0] - whole[1]) > 0).any():
+        if whole and (differs := np.ptp(whole, axis=0) > 0).any():
             self.refuse(differs, "where the day or the month may be first. Write it as 2024-01-31.")
         if found and not whole:
             bad = min((filled & np.isnan(x) for x in found), key=np.count_nonzero)
@@ -89,8 +95,21 @@ class Column:
         return whole[0][self.codes] if whole else None
 
     def categories(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return the sorted distinct texts, and each row's index among them."""
-        codes, names = pd.factorize(self.cells, sort=True)
+        """Return the sorted distinct texts, and each row's index among them.
+
+        A rare spelling in another case, or with a final period, counts as the usual one. A common
+        one may mean something else, as `Aa` does beside `AA`.
+        """
+        rows = pd.Series(np.bincount(self.codes), self.cells).groupby(level=0).sum()
+        words = rows.index.str.lower().str.removesuffix(".")
+        shared, self.respelled, self.alike = words.duplicated(keep=False), {}, []
+        for _, group in rows[shared].groupby(words[shared]):
+            rare = group.index[group <= (1 - _MOSTLY) * group.sum()].difference([group.idxmax()])
+            self.respelled |= dict.fromkeys(rare, group.idxmax())
+            if len(kept := group.index.difference(rare)) > 1:
+                self.alike += kept.tolist()
+        cells = self.cells.map(self.respelled).fillna(self.cells) if self.respelled else self.cells
+        codes, names = pd.factorize(cells, sort=True)
         return names.to_numpy(object), codes[self.codes]
 
     def _refuse_strays(self, bad: np.ndarray, filled: np.ndarray, kind: str) -> None:

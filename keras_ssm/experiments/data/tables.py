@@ -61,6 +61,11 @@ def read(
     for feature in features:
         if empty := np.isnan(feature.values).sum():
             kinds["Empty cells, given the median and a flag"].append(f"{feature.name} ({empty:,})")
+    for column in (*columns, wanted):
+        for rare, usual in column.respelled.items():
+            kinds["Read as the usual spelling"].append(f"{rare} as {usual}")
+        if column.alike:
+            kinds["Kept apart, though spelt alike"] += column.alike
     notes += [f"{kind}: {targets.listing(names)}." for kind, names in kinds.items()]
     notes.append(f"The target is {wanted.name}. A fifth of the rows is held out for testing.")
     return Stored(x[:cut], y[:cut], x[cut:], y[cut:], tuple(notes)), task
@@ -77,6 +82,12 @@ def _columns(
     (place,), unwanted = places, [delimited.matches(names, name) for name in ignore]
     if unknown := [name for name, found in zip(ignore, unwanted, strict=True) if not found]:
         raise ValueError(f"{path} has no column {unknown} to ignore. It has: {names}")
+    notes = []
+    if place == 0 and len(names) > 2:  # A remark, such as a source, would pass for a target.
+        short = frame[frame[1].fillna("") == ""].fillna("") != ""
+        if len(remarks := short.index[short[0] & (short.sum(axis=1) == 1)]):
+            frame = frame.drop(remarks)
+            notes.append(f"Left out {len(remarks):,} rows that have only a first cell.")
     wanted = Column.of(names[place], frame[place])
     # Among numbers NA marks a missing one, but among texts it may name a class.
     numeric = wanted.cells[wanted.filled()].str.match(r"\W*\d").all()
@@ -87,7 +98,7 @@ def _columns(
     skipped = {place}.union(*unwanted)
     columns = [Column.of(x, frame.pop(i)[kept]) for i, x in enumerate(names) if i not in skipped]
     columns = [column for column in columns if column.name or column.filled().any()]
-    notes = [f"Left out {lost:,} rows that have no {wanted.name}."] if lost else []
+    notes += [f"Left out {lost:,} rows that have no {wanted.name}."] if lost else []
     return Column.of(wanted.name, frame[place][kept]), columns, separator, notes
 
 

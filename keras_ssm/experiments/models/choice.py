@@ -44,7 +44,7 @@ class RelativeSquaredError(keras.Loss):
 def choose(name: str | None, data: Data, pixels_given: bool) -> Choice:
     """Return the choice for a built-in name, a .keras file, or None for what suits the data."""
     shape = data.train.x.shape[1:]
-    name = name or ("lenet" if len(shape) == 3 and min(shape[:2]) >= 12 else "mlp")
+    name = name or _default(shape)
     if name.endswith(".keras"):
         build = functools.partial(_load, name, shape)
         model = build()
@@ -78,6 +78,17 @@ def choose(name: str | None, data: Data, pixels_given: bool) -> Choice:
     note = f"The model is {name}. The score is the root mean squared error, in the target's unit."
     metric = keras.metrics.RootMeanSquaredError("rmse")
     return Choice(build, data, RelativeSquaredError(deviation), metric, note)
+
+
+def try_size(name: str | None, side: int) -> None:
+    """Refuse a size of images that a built-in model cannot take, before any image is decoded."""
+    shape = (limits.count("image_size", side), side, 1)
+    if not (name := name or _default(shape)).endswith(".keras"):
+        networks.by_name(name)(shape, 2)
+
+
+def _default(shape: tuple[int, ...]) -> str:
+    return "lenet" if len(shape) == 3 and min(shape[:2]) >= 12 else "mlp"
 
 
 def _in_units(
