@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from keras_ssm import rules
 from keras_ssm.callbacks import StuckSwitchWarning, SwitchMonitor, SwitchReport
-from keras_ssm.engine import Composed
+from keras_ssm.compat import callback_patches, wrapper_patches  # noqa: F401
+from keras_ssm.engine import Composed, FreshStateWarning
 from keras_ssm.optimizers import (
     NAG,
     SGD,
@@ -14,10 +15,11 @@ from keras_ssm.optimizers import (
     Adam,
     Momentum,
     NAdam,
+    Nadam,
     RMSprop,
 )
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 
 if TYPE_CHECKING:
@@ -40,8 +42,10 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Composed",
+    "FreshStateWarning",
     "Momentum",
     "NAdam",
+    "Nadam",
     "RMSprop",
     "StuckSwitchWarning",
     "SwitchMonitor",

@@ -50,6 +50,13 @@ def integer(name: str, value: Any, least: int) -> int:
     return int(value)
 
 
+def flag(name: str, value: Any) -> bool:
+    """Return `value` as a bool if it is one, or 0 or 1."""
+    if value not in (True, False):
+        refuse(name, value, "True or False")
+    return bool(value)
+
+
 def base_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     """Check the arguments of every Keras optimizer. Keras ignores a negative `clipnorm`."""
     checked = dict(arguments)
@@ -60,8 +67,8 @@ def base_arguments(arguments: dict[str, Any]) -> dict[str, Any]:
     for name, value in arguments.items():
         if name == "ema_momentum":
             checked[name] = UNIT.check(name, value)
-        elif name == "use_ema" and value not in (True, False):
-            refuse(name, value, "True or False")
+        elif name == "use_ema":
+            flag(name, value)
         elif name in ranges and value is not None:
             checked[name] = ranges[name].check(name, value, " or None")
         elif name in least and value is not None:

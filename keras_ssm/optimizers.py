@@ -1,15 +1,41 @@
 """SSM and the eight classic optimizers: each is a choice of rules for `Composed`.
 
-All take the `**kwargs` of `Composed`, and a `learning_rate` η that may be a Keras schedule.
+All take the `**kwargs` of `Composed`, and a `learning_rate` η that may be a Keras schedule. Those
+that Keras has too take its arguments in its order, with `*args` from `weight_decay` to `name`.
 """
 
+from collections.abc import Sequence
 from typing import Any, Self
 
 import keras
 
 from keras_ssm import checks, rules
 from keras_ssm.engine import Composed
-from keras_ssm.rules.base import register
+from keras_ssm.engine.settings import Rate
+from keras_ssm.rules import radius
+from keras_ssm.rules.base import Schedule, register
+
+_KERAS_ORDER = (
+    *("weight_decay", "clipnorm", "clipvalue", "global_clipnorm", "use_ema", "ema_momentum"),
+    *("ema_overwrite_frequency", "loss_scale_factor", "gradient_accumulation_steps", "name"),
+)
+
+
+def _by_name(args: Sequence[Any]) -> dict[str, Any]:
+    if len(args) > len(_KERAS_ORDER):
+        raise TypeError(f"No argument follows `name`. Received: {args[len(_KERAS_ORDER) :]}")
+    return dict(zip(_KERAS_ORDER, args, strict=False))
+
+
+def _velocity(momentum: float | Schedule, nesterov: bool) -> rules.Velocity:
+    ahead = checks.flag("nesterov", nesterov)
+    return (rules.LookAheadVelocity if ahead else rules.Velocity)(momentum)
+
+
+def _optional_velocity(momentum: float | Schedule, nesterov: bool = False) -> rules.FirstMoment:
+    """Return the rule for Keras's `momentum`, which keeps no slot at 0."""
+    velocity = _velocity(momentum, nesterov)
+    return velocity if velocity.momentum else rules.Gradient()
 
 
 class _Preset(Composed):
@@ -17,15 +43,31 @@ class _Preset(Composed):
 
     def _rule_config(self) -> dict[str, Any]:
         configs = [rule.get_config() for rule in self._current_formula().rules]
-        return {name: value for config in configs for name, value in config.items()}
+        chosen = {name: value for name, value in self._choices.items() if value}
+        return chosen | {name: value for config in configs for name, value in config.items()}
 
 
 @register
 class SGD(_Preset):
-    """Stochastic gradient descent: `θ ← θ − ηg`."""
+    """Stochastic gradient descent: `θ ← θ − ηg`, or with a momentum `Momentum` or `NAG`.
 
-    def __init__(self, learning_rate: Any = 0.01, **kwargs: Any) -> None:
-        super().__init__(learning_rate, rules.Gradient(), rules.One(), None, **kwargs)
+    Args:
+        learning_rate: η.
+        momentum: γ in [0, 1], or a Keras schedule. Unless it is 0, it can be set during training.
+        nesterov: Whether to look ahead.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.01,
+        momentum: float | Schedule = 0.0,
+        nesterov: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        first = _optional_velocity(momentum, nesterov)
+        super().__init__(learning_rate, first, **_by_name(args), **kwargs)
+        self._choices = {"momentum": 0.0, "nesterov": bool(nesterov)}
 
 
 @register
@@ -37,8 +79,10 @@ class Momentum(_Preset):
         momentum: γ in [0, 1], or a Keras schedule. A number can be set during training.
     """
 
-    def __init__(self, learning_rate: Any = 0.01, momentum: Any = 0.9, **kwargs: Any) -> None:
-        super().__init__(learning_rate, rules.Velocity(momentum), rules.One(), None, **kwargs)
+    def __init__(
+        self, learning_rate: Rate = 0.01, momentum: float | Schedule = 0.9, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate, rules.Velocity(momentum), **kwargs)
 
 
 @register
@@ -52,9 +96,10 @@ class NAG(_Preset):
         momentum: γ in [0, 1], or a Keras schedule. A number can be set during training.
     """
 
-    def __init__(self, learning_rate: Any = 0.01, momentum: Any = 0.9, **kwargs: Any) -> None:
-        first = rules.LookAheadVelocity(momentum)
-        super().__init__(learning_rate, first, rules.One(), None, **kwargs)
+    def __init__(
+        self, learning_rate: Rate = 0.01, momentum: float | Schedule = 0.9, **kwargs: Any
+    ) -> None:
+        super().__init__(learning_rate, rules.LookAheadVelocity(momentum), **kwargs)
 
 
 @register
@@ -69,30 +114,44 @@ class Adagrad(_Preset):
 
     def __init__(
         self,
-        learning_rate: Any = 0.01,
+        learning_rate: Rate = 0.01,
         initial_accumulator_value: float = 0.0,
         epsilon: float = 1e-8,
+        *args: Any,
         **kwargs: Any,
     ) -> None:
         second = rules.SumOfSquares(initial_accumulator_value, epsilon)
-        super().__init__(learning_rate, rules.Gradient(), second, None, **kwargs)
+        super().__init__(learning_rate, second=second, **_by_name(args), **kwargs)
 
 
 @register
 class RMSprop(_Preset):
-    """RMSprop: `v ← ρv + (1−ρ)g²`, `θ ← θ − ηg / sqrt(v + ε)`.
+    """RMSprop: `v ← ρv + (1−ρ)g²`, `u ← γu + ηg / sqrt(v + ε)`, `θ ← θ − u`.
 
     Args:
         learning_rate: η.
         rho: ρ in [0, 1).
+        momentum: γ in [0, 1], or a Keras schedule. Unless it is 0, it can be set during training.
         epsilon: ε, at least 1e-30.
+        centered: Whether to take the squared moving mean of g off v.
     """
 
     def __init__(
-        self, learning_rate: Any = 0.001, rho: float = 0.9, epsilon: float = 1e-8, **kwargs: Any
+        self,
+        learning_rate: Rate = 0.001,
+        rho: float = 0.9,
+        momentum: float | Schedule = 0.0,
+        epsilon: float = 1e-8,
+        centered: bool = False,
+        *args: Any,
+        **kwargs: Any,
     ) -> None:
-        second = rules.MeanSquare(rho, epsilon)
-        super().__init__(learning_rate, rules.Gradient(), second, None, **kwargs)
+        first = _optional_velocity(momentum)
+        second = (rules.MeanSquareFirst if first.memory else rules.MeanSquare)(
+            rho, epsilon, centered
+        )
+        super().__init__(learning_rate, first, second, **_by_name(args), **kwargs)
+        self._choices = {"momentum": 0.0}
 
 
 @register
@@ -106,29 +165,19 @@ class Adadelta(_Preset):
     """
 
     def __init__(
-        self, learning_rate: Any = 1.0, rho: float = 0.95, epsilon: float = 1e-6, **kwargs: Any
-    ) -> None:
-        second = rules.DeltaRatio(rho, epsilon)
-        super().__init__(learning_rate, rules.Gradient(), second, None, **kwargs)
-
-
-class _AdamLike(_Preset):
-    _mean = rules.Mean
-
-    def __init__(
         self,
-        learning_rate: Any = 0.001,
-        beta_1: float = 0.9,
-        beta_2: float = 0.999,
-        epsilon: float = 1e-8,
+        learning_rate: Rate = 1.0,
+        rho: float = 0.95,
+        epsilon: float = 1e-6,
+        *args: Any,
         **kwargs: Any,
     ) -> None:
-        second = rules.DebiasedMeanSquare(beta_2, epsilon)
-        super().__init__(learning_rate, self._mean(beta_1), second, None, **kwargs)
+        second = rules.DeltaRatio(rho, epsilon)
+        super().__init__(learning_rate, second=second, **_by_name(args), **kwargs)
 
 
 @register
-class Adam(_AdamLike):
+class Adam(_Preset):
     """Adam: `θ ← θ − ηâ / (sqrt(b̂) + ε)`, with debiased moving means â of g and b̂ of g².
 
     It matches torch and optax. Keras's own Adam in effect uses `ε / sqrt(1−β₂ᵗ)`.
@@ -138,25 +187,54 @@ class Adam(_AdamLike):
         beta_1: The decay of the mean of g, in [0, 1).
         beta_2: The decay of the mean of g², in [0, 1).
         epsilon: ε, at least 1e-30.
+        amsgrad: Whether to use the largest mean of g² so far.
     """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        amsgrad: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        second = rules.DebiasedMeanSquare(beta_2, epsilon, amsgrad)
+        super().__init__(learning_rate, rules.Mean(beta_1), second, **_by_name(args), **kwargs)
 
 
 @register
-class NAdam(_AdamLike):
+class NAdam(_Preset):
     """`Adam` with Nesterov's look-ahead: `m = η[β₁a/(1−β₁ᵗ⁺¹) + (1−β₁)g/(1−β₁ᵗ)]`.
 
-    It has the arguments of `Adam` and matches `optax.nadam`. Keras and torch also schedule β₁.
+    It has the arguments of `Adam` but `amsgrad`, and matches `optax.nadam`. Keras and torch also
+    schedule β₁. `Nadam`, Keras's spelling, is the same class.
     """
 
-    _mean = rules.LookAheadMean
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-8,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        first, second = rules.LookAheadMean(beta_1), rules.DebiasedMeanSquare(beta_2, epsilon)
+        super().__init__(learning_rate, first, second, **_by_name(args), **kwargs)
+
+
+Nadam = NAdam
 
 
 @register
 class SSM(_Preset):
     """Momentum SGD that drops a coordinate's momentum where the loss bends sharply.
 
-    `u ← γ·keep·u + ηg` and `θ ← θ − u`. By default, `keep = η·bend < 0.002`. With a number as the
-    threshold, `keep = (1 + g²)^1.5 / bend > threshold`.
+    `u ← γ·keep·u + ηg` and `θ ← θ − u`. With a number as the threshold,
+    `keep = (1 + g²)^1.5 / bend > threshold`. With `"auto"`, a guard shortens a step ηg that is
+    longer than 0.1, and `keep = ηg·(ηg − u) < 0.001² + (0.02θ)²`.
 
     After Wen, Yang, Zhang and Zhang, "Deep Learning and Optimization Algorithm Based on Momentum
     Separation", Computer Simulation 2022(2). The estimates of `bend` are our reconstruction, and
@@ -170,24 +248,33 @@ class SSM(_Preset):
     Args:
         learning_rate: η.
         momentum: γ in [0, 1], or a Keras schedule. A number can be set during training.
-        threshold: `"auto"`, which follows the rate and so the scale of the loss; or the radius at
-            or below which momentum is dropped, as a number or a Keras schedule. 0 gives `Momentum`
-            and `inf` gives `SGD`. `"auto"` or a number can be set during training. The default is
-            `"auto"` for `"history"`, and 30 for the other estimates, which take no `"auto"`.
+        threshold: `"auto"`, which follows the rate and so the scale of the loss; `"unguarded"`,
+            which is `keep = η·bend < 0.002` alone; or the radius at or below which momentum is
+            dropped, as a number or a Keras schedule. 0 gives `Momentum` and `inf` gives `SGD`. A
+            word or a number can be set during training. The default is `"auto"` for `"history"`,
+            and 30 for the other estimates, which take no word.
         curvature: The estimate of `bend`: `"history"` is `|g − u/η|` and needs no second slot,
             `"gradient"` is `|g − g_prev|`, and `"secant"` is `|g − g_prev| / |u|`.
+        nesterov: Whether to step by `γu + ηg`, as `NAG` does.
     """
 
     def __init__(
         self,
-        learning_rate: Any = 0.05,
-        momentum: Any = 0.9,
-        threshold: Any = None,
-        curvature: str = "history",
+        learning_rate: Rate = 0.05,
+        momentum: float | Schedule = 0.9,
+        threshold: radius.Threshold = None,
+        curvature: radius.Curvature = "history",
+        nesterov: bool = False,
         **kwargs: Any,
     ) -> None:
+        kwargs.pop(radius.AUTO_VERSION, None)
         switch = rules.Radius(threshold, curvature)
-        super().__init__(learning_rate, rules.Velocity(momentum), rules.One(), switch, **kwargs)
+        super().__init__(learning_rate, _velocity(momentum, nesterov), switch=switch, **kwargs)
+        self._choices = {"nesterov": bool(nesterov)}
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
+        return super().from_config(radius.migrated(config), custom_objects)
 
     @classmethod
     def from_paper(cls, steps_per_epoch: int, **kwargs: Any) -> Self:

@@ -3,6 +3,7 @@
 import os
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Beside other jobs, its threads only spin.
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "2")
 
 import keras

@@ -23,10 +23,17 @@ class Reference:
         self.t = 0
         self.radii, self.kept = [], []  # Of the coordinates that had momentum, for each step.
 
-    def step(self, gradient, rate):
+    def step(self, gradient, rate, decay=0.0, others=None):
+        """Take a step. `others` has the gradients of all weights, if there are several."""
         self.t += 1
-        gradient = np.array(gradient, "float64")
-        self.weight = self.weight - getattr(self, self.kind.lower())(gradient, rate, self.settings)
+        g, before = np.array(gradient, "float64"), dict(vars(self))
+        self.norm = np.sqrt(sum(np.sum(np.square(x, dtype="float64")) for x in others or [g]))
+        change = getattr(self, self.kind.lower())(g, rate, self.settings)
+        self.weight = self.weight * (1 - rate * decay) - change
+        if self.settings.get("lazy"):
+            named = np.any(g != 0, axis=tuple(range(1, g.ndim)), keepdims=True)
+            for name in ("weight", "a", "b", "previous"):
+                setattr(self, name, np.where(named, getattr(self, name), before[name]))
         return self.weight
 
     def sgd(self, g, rate, s):
@@ -40,15 +47,19 @@ class Reference:
         return s["momentum"] * self.momentum(g, rate, s) + rate * g
 
     def ssm(self, g, rate, s):
-        found, auto = (
-            radius(s["curvature"], g, self.previous, self.a, rate),
-            s["threshold"] == "auto",
-        )
-        keep = np.abs(rate * g - self.a) < 0.002 if auto else found > s["threshold"]
+        if s["threshold"] == "auto" and 0.1 < rate * self.norm < np.inf:
+            g = g * np.minimum(1, 0.1 * (1 + np.abs(self.weight) / 5) / (rate * self.norm))
+        found = radius(s["curvature"], g, self.previous, self.a, rate)
+        if s["threshold"] == "auto":
+            keep = (rate * g) ** 2 < rate * g * self.a + np.hypot(0.001, self.weight / 50) ** 2
+        elif s["threshold"] == "unguarded":
+            keep = np.abs(rate * g - self.a) < 0.002
+        else:
+            keep = found > s["threshold"]
         self.radii.append(np.asarray(found)[np.asarray(self.a != 0)])
         self.kept.append(np.asarray(keep)[np.asarray(self.a != 0)])
         self.a, self.previous = self.a * keep, g
-        return self.momentum(g, rate, s)
+        return (self.nag if s.get("nesterov") else self.momentum)(g, rate, s)
 
     def adagrad(self, g, rate, s):
         self.b = self.b + g**2

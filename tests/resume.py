@@ -5,7 +5,7 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from support import SETTINGS, fit, make, network, snapshot
+from support import CONTRACT, fit, make, network, snapshot
 
 
 def compiled(name):
@@ -36,7 +36,7 @@ def resumed(folder, name, way):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for way in sys.argv[2:]:
-        for name in SETTINGS:
+        for name in CONTRACT:
             model = resumed(folder, name, way)
             if way == "backup":
                 fit(model, 2, callbacks=[keras.callbacks.BackupAndRestore(folder / name)])

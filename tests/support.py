@@ -1,9 +1,12 @@
 """What the tests share: the list of optimizers, small problems, and the dense reference run."""
 
+import contextlib
 import csv
 import os
+import re
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import keras
@@ -14,6 +17,7 @@ from reference import Reference
 import keras_ssm
 
 BACKEND = keras.config.backend()
+KERAS = tuple(map(int, keras.__version__.split(".")[:2]))
 ROOT = Path(__file__).parents[1]
 RATE = 0.125
 ADAM = {"beta_1": 0.9, "beta_2": 0.999, "epsilon": 1e-8}
@@ -33,16 +37,23 @@ FIXED = {
     for curvature, threshold in (("history", 2.0), ("gradient", 2.0), ("secant", 0.25))
 }
 SWITCHED = FIXED | {"SSM-auto": {"momentum": 0.9, "threshold": "auto", "curvature": "history"}}
-SETTINGS = CLASSICS | SWITCHED
+SETTINGS = CLASSICS | SWITCHED | {"Adam-lazy": ADAM | {"lazy": True}}
 every_optimizer = pytest.mark.parametrize("name", SETTINGS)
+# Between them, these use every kind of rule and every path through the engine.
+CONTRACT = ["Adagrad", "Adam-lazy", "SSM-secant", "SSM-auto"]
+every_kind = pytest.mark.parametrize("name", CONTRACT)
 every_switch = pytest.mark.parametrize("name", SWITCHED)
 on = pytest.mark.backends
+needs_multi = pytest.mark.skipif(
+    not hasattr(keras.optimizers, "MultiOptimizer"), reason="this Keras has no MultiOptimizer"
+)
+INDICES = ([4, 1, 4, 4], [0, 0], [], [5, 1, 2, 1, 5], [3], [4, 2, 4, 0])
 SHAPES = ((6, 3), (3,))
 
 
 def rate_of(name):
-    """Return the tests' rate. At `RATE`, "auto" would drop nearly all momentum."""
-    return RATE / 64 if name == "SSM-auto" else RATE
+    """Return the tests' rate. With gradients near 1, the guard then acts in some steps only."""
+    return RATE * 3 / 16 if name == "SSM-auto" else RATE
 
 
 def make(name, /, learning_rate=None, **changes):
@@ -62,6 +73,33 @@ def draw(steps, shapes=SHAPES, scale=1.0, seed=0):
         return [np.array(factor * random.normal(size=shape), "float32") for shape in shapes]
 
     return normal(1.0), [normal(scale) for _ in range(steps)]
+
+
+def sparse(values, indices, shape):
+    if BACKEND == "tensorflow":
+        import tensorflow as tf
+
+        return tf.IndexedSlices(tf.constant(values), tf.constant(indices), tf.constant(shape))
+    if BACKEND == "torch":
+        import torch
+
+        return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=True)
+    from jax.experimental.sparse import BCOO
+
+    return BCOO((values, indices[:, None]), shape=shape)
+
+
+def both_forms(index_lists=INDICES):
+    start, gradients = draw(len(index_lists))
+    random, sparse_steps, dense_steps = np.random.default_rng(3), [], []
+    for indices, (_, other) in zip(index_lists, gradients, strict=True):
+        indices = np.array(indices, "int32")
+        values = random.normal(size=(len(indices), 3)).astype("float32")
+        dense = np.zeros_like(start[0])
+        np.add.at(dense, indices, values)
+        sparse_steps.append([sparse(values, indices, dense.shape), other])
+        dense_steps.append([dense, other])
+    return start, sparse_steps, dense_steps
 
 
 def numpy(value):
@@ -117,8 +155,9 @@ def expected(name, start, gradients, rates=None, decay=None, **changes):
         rate = rate_of(name) if rates is None else rates[t]
         for i, (one, gradient) in enumerate(zip(references, step, strict=True)):
             if gradient is not None:
-                one.weight = one.weight * (1 - rate * (decay[i] if decay else 0))
-                one.step(gradient, rate)
+                one.step(
+                    gradient, rate, decay[i] if decay else 0, [g for g in step if g is not None]
+                )
     return [one.weight for one in references]
 
 
@@ -164,8 +203,8 @@ def fit(model, epochs=2, batch_size=4, **arguments):
     )
 
 
-def fit_by_hand(name, steps=8, batch_size=4, before_step=None, **changes):
-    """Train `network` on `regression` in NumPy, with hand-derived gradients."""
+def fit_by_hand(name, steps=8, batch_size=4, before_step=None, by_layer=False, **changes):
+    """Train `network` on `regression` in NumPy, perhaps with an optimizer for each layer."""
     x, y = (array.astype("float64") for array in regression())
     references = [reference(name, weight, **changes) for weight in network().get_weights()]
     for t in range(steps):
@@ -175,13 +214,38 @@ def fit_by_hand(name, steps=8, batch_size=4, before_step=None, **changes):
         error = 2 * (hidden @ references[2].weight + references[3].weight - y[rows]) / y[rows].size
         inner = error @ references[2].weight.T * (1 - hidden**2)
         gradients = (x[rows].T @ inner, inner.sum(0), hidden.T @ error, error.sum(0))
-        for one, gradient in zip(references, gradients, strict=True):
-            one.step(gradient, rate)
+        for i, one in enumerate(references):
+            layer = gradients[:2] if i < 2 else gradients[2:]
+            one.step(gradients[i], rate, others=layer if by_layer else gradients)
     return references
 
 
 def weights_of(references):
     return [one.weight for one in references]
+
+
+def trained(optimizer, **compile_arguments):
+    model = network(optimizer, **compile_arguments)
+    fit(model, 1)
+    return model
+
+
+def multi(*optimizers):
+    """Return a `MultiOptimizer` whose map is a function: the first has the hidden layer."""
+    return keras.optimizers.MultiOptimizer(lambda x: optimizers[-("hidden" not in x.path)])
+
+
+@contextlib.contextmanager
+def starts_afresh(cause):
+    """Expect exactly one warning of ours, which gives `cause`. With None, expect none."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        yield
+    ours = [x for x in caught if "ptimizer '" in str(x.message)]
+    assert [x.category for x in ours] == [keras_ssm.FreshStateWarning] * bool(cause), [
+        str(x.message) for x in ours
+    ]
+    assert not cause or re.search(cause, str(ours[0].message)), ours[0].message
 
 
 def rows_of(path):

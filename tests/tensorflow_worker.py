@@ -29,11 +29,11 @@ def train(strategy, name, start, parts):
 
 if __name__ == "__main__":
     strategy = tf.distribute.MultiWorkerMirroredStrategy()  # It must precede every other op.
-    from support import SETTINGS, draw
+    from support import CONTRACT, draw
 
     index = strategy.cluster_resolver.task_id
     start, parts = draw(0)[0], draw(5, seed=index + 1)[1]
     if index == 1:
         parts[2][1][0] = np.inf
-    for name in SETTINGS:
+    for name in CONTRACT:
         np.savez(Path(sys.argv[1]) / f"{name}-{index}.npz", *train(strategy, name, start, parts))

@@ -54,6 +54,11 @@ SCHEDULE = keras.optimizers.schedules.ExponentialDecay(0.5, 10, 0.5)
         ("SSM", "loss_scale_factor", 0, "(0, inf)"),
         ("SSM", "gradient_accumulation_steps", 2.5, "integer"),
         ("SSM", "ema_momentum", 2, "[0, 1]"),
+        ("SGD", "momentum", 2, "[0, 1]"),
+        ("SGD", "nesterov", 0.9, "True or False"),
+        ("Adam", "amsgrad", "no", "True or False"),
+        ("RMSprop", "centered", 1e-7, "True or False"),
+        ("SSM", "lazy", "yes", "True or False"),
         ("SSM", "use_ema", "no", "True or False"),
         ("SSM", "ema_overwrite_frequency", 5, "use_ema=True"),
     ],
@@ -69,7 +74,8 @@ def test_bad_argument_is_named_with_its_value_and_what_is_allowed(name, argument
     ("build", "message"),
     [
         (lambda: keras_ssm.SSM.from_paper(0), "steps_per_epoch=0"),
-        (lambda: keras_ssm.SGD(momentum=0.9), "not recognized.*momentum"),
+        (lambda: keras_ssm.NAG(rho=0.9), "not recognized.*rho"),
+        (lambda: Composed(0.1, Delayed(), lazy=True), "all rules are element-wise"),
         (lambda: Composed(0.1, first=rules.One()), "`first` must be an instance"),
         (lambda: Composed(0.1, second=rules.MeanSquare), "`second` must be an instance"),
         (lambda: Composed(0.1, switch=30), "`switch` must be an instance"),
@@ -109,7 +115,13 @@ def test_no_setting_is_silently_ignored(name):
     optimizer.build(variables_of(draw(0)[0]))
     config = optimizer.get_config()
     assert config["clipnorm"] == 3.0
-    for setting in config.keys() - {"name", "learning_rate", "momentum", "threshold"}:
+    for setting in config.keys() - {
+        "name",
+        "learning_rate",
+        "momentum",
+        "threshold",
+        "auto_version",
+    }:
         with pytest.raises(AttributeError, match=f"`{setting}` can no longer change"):
             setattr(optimizer, setting, 0.25)
     for setting in ("learning_rate", "momentum", "threshold"):
@@ -117,6 +129,9 @@ def test_no_setting_is_silently_ignored(name):
             setattr(optimizer, setting, SCHEDULE)
         with pytest.raises(ValueError if setting in config else AttributeError, match=setting):
             setattr(optimizer, setting, -1.0)
+    for setting in {"beta_1", "rho", "lr", "nesterov", "lazy"} - config.keys():
+        with pytest.raises(AttributeError, match=setting):
+            setattr(optimizer, setting, 0.25)
     assert optimizer.get_config() == config
 
 
@@ -202,6 +217,5 @@ def test_subclass_may_override_update_step():
             super().update_step(gradient, variable, learning_rate / 2)
 
     start, gradients = draw(3)
-    assert_close(
-        drive(HalfRate(2 * RATE), start, gradients), expected("Momentum", start, gradients)
-    )
+    ours = drive(HalfRate(2 * RATE, weight_decay=0.25), start, gradients)
+    assert_close(ours, expected("Momentum", start, gradients, decay=[0.5, 0.5]))

@@ -1,13 +1,15 @@
-"""Pins what keras_ssm/internals.py assumes of Keras and TensorFlow."""
+"""Pins what keras_ssm/compat/internals.py assumes of Keras, TensorFlow and torch."""
 
+import inspect
 import re
 
 import keras
 import numpy as np
+import pytest
 from support import ROOT, assert_close, draw, numpy, on, tensors, variables_of
 
 import keras_ssm
-from keras_ssm import internals
+from keras_ssm.compat import internals
 
 
 def test_apply_hands_filtered_and_unscaled_gradients_to_the_hook(recwarn):
@@ -31,11 +33,20 @@ def test_private_parts_of_a_built_optimizer():
     weights = variables_of(draw(0)[0])
     optimizer.build(weights)
     assert optimizer._rate_variable() is None
-    assert list(map(id, optimizer._weights())) == list(map(id, weights))
+    assert list(map(id, optimizer._built_on())) == list(map(id, weights))
     assert [optimizer._decays(weight) for weight in weights] == [True, False]
     assert numpy(optimizer._clip(tensors([np.array(3.0, "float32")]))[0]) == 1
     made = [id(x) for slots in optimizer._keras_slots().values() for x in slots]
     assert made == list(map(id, optimizer.variables[1:]))
+
+
+def test_private_settings_of_keras_own_optimizers():
+    optimizer, weights = keras.optimizers.AdamW(abs), variables_of(draw(0)[0])
+    assert internals.given_rate(optimizer) is abs
+    assert internals.decay_exclusions(optimizer) == (set(), None)
+    optimizer.exclude_from_weight_decay(weights[:1], ["bias"])
+    variables, pattern = internals.decay_exclusions(optimizer)
+    assert (len(variables), pattern.pattern) == (1, "bias")
 
 
 def test_stateless_scope_and_detached_variables():
@@ -63,6 +74,25 @@ def test_checkpoint_has_our_names(tmp_path):
     path = tf.train.Checkpoint(o=optimizer).write(str(tmp_path / "x"))
     names = {name.split("/")[1] for name, _ in tf.train.list_variables(path) if "/" in name}
     assert names == {"manifest", "iteration", "learning_rate", "momentum", "0..velocity"}
+
+
+def test_swap_ema_weights_has_the_methods_that_are_patched():
+    for name in (*internals.EMA_SWAPS, *internals.EMA_FINALIZERS):
+        method = getattr(keras.callbacks.SwapEMAWeights, name)
+        assert list(inspect.signature(method).parameters) == ["self", "optimizer"]
+
+
+@on("torch")
+def test_torch_counts_one_write_for_each_assignment():
+    (variable,) = variables_of([np.ones(2)])
+    before = internals.torch_writes(variable.value)
+    variable.assign_add(1)
+    assert internals.torch_writes(variable.value) == before + 1
+
+
+def test_keras_2_is_told_that_it_needs_keras_3():
+    with pytest.raises(ValueError, match="needs Keras 3"):
+        getattr(keras_ssm.SSM(), "_weights", [])  # As `tf_keras.Model.compile` does.
 
 
 def test_no_other_file_reaches_into_keras():

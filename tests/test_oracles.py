@@ -1,12 +1,11 @@
 """The formulas against Keras, torch, optax and a float64 reference."""
 
+import inspect
 import math
 
 import keras
 import numpy as np
-import optax
 import pytest
-import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from reference import radius
@@ -19,11 +18,13 @@ from support import (
     assert_same,
     draw,
     drive,
+    every_kind,
     every_optimizer,
     every_switch,
     expected,
     make,
     numpy,
+    on,
     reference,
     snapshot,
     stepper,
@@ -43,17 +44,13 @@ KERAS = {
     "Adadelta": lambda rate: keras.optimizers.Adadelta(rate, 0.95, 1e-6),
 }
 OPTAX = {
-    "Adagrad": lambda rate: optax.adagrad(rate, 0.0, 1e-8),
-    "RMSprop": lambda rate: optax.rmsprop(rate, 0.9, 1e-8),
-    "Adadelta": lambda rate: optax.adadelta(rate, 0.95, 1e-6),
-    "Adam": optax.adam,
-    "NAdam": optax.nadam,
+    "Adagrad": (0.0, 1e-8),
+    "RMSprop": (0.9, 1e-8),
+    "Adadelta": (0.95, 1e-6),
+    "Adam": (),
+    "NAdam": (),
 }
-TORCH = {
-    "SGD": torch.optim.SGD,
-    "Adadelta": lambda weights: torch.optim.Adadelta(weights, rho=0.95),
-    "Adam": torch.optim.Adam,
-}
+TORCH = {"SGD": {}, "Adadelta": {"rho": 0.95}, "Adam": {}}
 
 
 def with_keras(optimizer, start, gradients):
@@ -66,20 +63,26 @@ def with_keras(optimizer, start, gradients):
 
 def with_optax(name, start, gradients):
     import jax
+    import optax
+
+    def at(rate):
+        return getattr(optax, name.lower())(rate, *OPTAX[name])
 
     with jax.enable_x64():
         weights = [x.astype("float64") for x in start]
-        state = OPTAX[name](0.1).init(weights)
+        state = at(0.1).init(weights)
         for rate, step in zip(RATES, gradients, strict=True):
             step = [x.astype("float64") for x in step]
-            updates, state = OPTAX[name](rate).update(step, state, weights)
+            updates, state = at(rate).update(step, state, weights)
             weights = optax.apply_updates(weights, updates)
         return [np.array(x) for x in weights]
 
 
 def with_torch(name, start, gradients):
+    import torch
+
     weights = [torch.tensor(x, dtype=torch.float64) for x in start]
-    optimizer = TORCH[name](weights)
+    optimizer = getattr(torch.optim, name)(weights, **TORCH[name])
     for rate, step in zip(RATES, gradients, strict=True):
         optimizer.param_groups[0]["lr"] = rate
         for weight, gradient in zip(weights, step, strict=True):
@@ -97,11 +100,75 @@ def test_classic_with_default_settings_matches_its_oracles(name, scale):
     assert_close(ours, expected(name, start, gradients, RATES))
     if name in KERAS:
         assert_close(ours, with_keras(KERAS[name](0.1), start, gradients))
-    if name in OPTAX:
-        assert_close(ours, with_optax(name, start, gradients))
-    if name in TORCH:
-        assert_close(ours, with_torch(name, start, gradients))
-    assert name in KERAS | OPTAX
+
+
+@pytest.mark.parametrize("scale", [1.0, 1e-6])
+@pytest.mark.parametrize(
+    ("name", "oracle"), [*((x, with_optax) for x in OPTAX), *((x, with_torch) for x in TORCH)]
+)
+@on("torch")
+def test_classic_matches_other_libraries(name, oracle, scale):
+    start, gradients = draw(len(RATES), [(6, 3)], scale)
+    start = [np.zeros_like(x) for x in start]
+    ours = with_keras(getattr(keras_ssm, name)(), start, gradients)
+    assert_close(ours, oracle(name, start, gradients))
+
+
+@pytest.mark.parametrize(
+    ("name", "arguments"),
+    [
+        ("SGD", (0.1, 0.8)),
+        ("SGD", (0.1, 0.8, True, 0.01, None, None, 2.0, True, 0.5, 7, 4.0, None, "mine")),
+        ("SGD", (0.1, 0.0, True)),
+        ("RMSprop", (0.1, 0.8, 0.7, 1e-3)),
+        ("RMSprop", (0.1, 0.8, 0.0, 1e-3, True)),
+        ("RMSprop", (0.1, 0.8, 0.7, 1e-3, True, 0.01)),
+        ("Adam", (0.1, 0.8, 0.7, 1e-12, True, 0.01)),
+        ("Adagrad", (0.1, 0.3, 1e-3, 0.01)),
+        ("Adadelta", (0.1, 0.8, 1e-3, None, 1.0)),
+    ],
+)
+def test_arguments_in_keras_order_give_keras_run(name, arguments):
+    start, gradients = draw(len(RATES))
+    ours = getattr(keras_ssm, name)(*arguments)
+    ours = type(ours).from_config(ours.get_config())
+    wanted = with_keras(getattr(keras.optimizers, name)(*arguments), start, gradients)
+    assert_close(with_keras(ours, start, gradients), wanted, 3e-5)
+
+
+@pytest.mark.parametrize("name", ["SGD", "RMSprop", "Adam", "Nadam", "Adagrad", "Adadelta"])
+def test_every_position_means_what_it_does_in_keras(name):
+    theirs = getattr(keras.optimizers, name)
+    names = list(inspect.signature(theirs).parameters)[:-1]
+    special = {"clipnorm": None, "clipvalue": None, "name": "mine"}
+    special |= {"ema_overwrite_frequency": 3, "gradient_accumulation_steps": 2}
+    special |= dict.fromkeys(("use_ema", "nesterov", "centered", "amsgrad"), True)
+    values = [special.get(x, (i + 1) / 16) for i, x in enumerate(names)]
+    assert getattr(keras_ssm, name)(*values).get_config() == theirs(*values).get_config()
+
+
+@every_switch
+def test_ssm_with_nesterov(name):
+    start, gradients = draw(8)
+    optimizer = keras_ssm.SSM.from_config(make(name, nesterov=True).get_config())
+    assert_close(
+        drive(optimizer, start, gradients), expected(name, start, gradients, nesterov=True)
+    )
+
+
+def test_ssm_with_nesterov_and_threshold_0_is_keras_nesterov():
+    start, gradients = draw(len(RATES))
+    ours = with_keras(keras_ssm.SSM(threshold=0, nesterov=True), start, gradients)
+    assert_close(ours, with_keras(KERAS["NAG"](0.1), start, gradients))
+
+
+@every_optimizer
+def test_state_has_the_documented_size(name):
+    optimizer = make(name)
+    optimizer.build(variables_of([np.zeros(7)]))
+    two = {"Adadelta", "Adam", "Adam-lazy", "NAdam", "SSM-gradient", "SSM-secant"}
+    slots = [x for x in optimizer.variables if x.shape != ()]
+    assert len(slots) == (0 if name == "SGD" else 2 if name in two else 1)
 
 
 def test_default_rates():
@@ -205,9 +272,9 @@ def test_from_paper_has_the_printed_constants_and_lowers_the_threshold_after_two
     assert_close(snapshot(variables), [oracle.weight])
 
 
-@every_optimizer
+@every_kind
 def test_update_step_alone_applies_the_formula(name):
-    start, (gradients,) = draw(1)
+    start, (gradients,) = draw(1, [(6, 3)], scale=1 / 32)  # The guard belongs to `apply`.
     optimizer, variables = make(name), variables_of(start)
     optimizer.build(variables)
     for gradient, variable in zip(tensors(gradients), variables, strict=True):
@@ -216,6 +283,7 @@ def test_update_step_alone_applies_the_formula(name):
 
 
 @every_optimizer
+@on("torch")
 def test_large_weights_match_the_reference(name):
     """On torch, a weight this large is updated in pieces."""
     start, gradients = draw(3, [(515, 600)])

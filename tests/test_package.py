@@ -77,14 +77,15 @@ def test_wheel_runs_outside_the_checkout(tmp_path):
 @on("tensorflow")
 def test_names_in_the_parser_are_those_of_the_experiments():
     from keras_ssm.experiments.paper import protocols
-    from keras_ssm.experiments.speed import benchmark
+    from keras_ssm.experiments.speed import entries, fits, sizes
     from keras_ssm.experiments.study import workloads
     from keras_ssm.experiments.surfaces import functions
 
     assert set(cli.EXPERIMENTS) == {"rosenbrock", *protocols.PROTOCOLS}
     assert list(cli.WORKLOADS) == list(workloads.WORKLOADS)
     assert set(cli.SURFACES) == set(functions.SURFACES)
-    assert set(cli.TIMED) == set(benchmark.ENTRIES)
+    assert set(cli.TIMED) == set(entries.ENTRIES)
+    assert set(cli.SIZES) == {*sizes.MODELS, *sizes.STACKS, *sizes.TABLES, *fits.SIZES}
 
 
 @on("tensorflow")

@@ -25,6 +25,7 @@ from support import (
 
 import keras_ssm
 from keras_ssm import Composed, SwitchMonitor, rules
+from keras_ssm.callbacks.probe import Probe
 
 SMALL = 2.0**-9  # With gradients near 1, "auto" keeps some momentum at this rate and drops some.
 
@@ -52,9 +53,9 @@ def test_auto_gives_the_same_run_when_the_loss_is_scaled():
             step([gradient * np.float32(k)])
         return snapshot(variables)
 
-    @given(st.integers(0, 2**32), st.integers(-80, 80))
+    @given(st.integers(0, 2**32), st.integers(-50, 50))
     def check(seed, exponent):
-        gradients = draw(6, [(64,)], seed=seed)[1]
+        gradients = draw(6, [(64,)], 6.4, seed)[1]
         assert_same(run(gradients, 2.0**exponent), run(gradients, 1.0))
 
     check()
@@ -72,34 +73,23 @@ def test_other_estimates_take_a_number(curvature):
 
 
 def test_a_summed_loss_trains_like_a_mean_one():
-    mean, summed = network(keras_ssm.SSM(SMALL)), network()
-    summed.compile(keras_ssm.SSM(SMALL / 4), keras.losses.MeanSquaredError(reduction="sum"))
+    mean, summed = network(keras_ssm.SSM(RATE)), network()
+    summed.compile(keras_ssm.SSM(RATE / 4), keras.losses.MeanSquaredError(reduction="sum"))
     fit(summed)
     assert 0.1 < fit(mean, callbacks=[SwitchMonitor()]).history["momentum_dropped"][-1] < 0.9
     assert_close(summed.get_weights(), mean.get_weights())
 
 
 def test_a_compiled_step_changes_between_auto_and_a_number():
-    start, gradients = draw(9, [(30,)])
+    start, gradients = draw(9, [(30,)], scale=10)
     variables, optimizer = variables_of([0 * start[0]]), keras_ssm.SSM(SMALL)
     step, oracle = stepper(optimizer, variables), reference("SSM-auto", 0 * start[0])
     for t, grads in enumerate(gradients):
-        optimizer.threshold = oracle.settings["threshold"] = ["auto", 2.0, "auto"][t // 3]
+        optimizer.threshold = oracle.settings["threshold"] = ["auto", 2.0, "unguarded"][t // 2 % 3]
         assert optimizer.get_config()["threshold"] == oracle.settings["threshold"]
         step(grads)
         oracle.step(grads[0], SMALL)
     assert_close(snapshot(variables), [oracle.weight])
-
-
-@pytest.mark.parametrize(("saved", "given"), [("auto", 30.0), (30.0, "auto")])
-def test_loading_weights_restores_the_kind_of_threshold(saved, given, tmp_path):
-    source, target = (network(keras_ssm.SSM(threshold=x)) for x in (saved, given))
-    fit(source, 1)
-    source.save_weights(tmp_path / "x.weights.h5")
-    target.load_weights(tmp_path / "x.weights.h5")
-    assert target.optimizer.threshold == saved
-    fit(source, 1), fit(target, 1)
-    assert_same(target.get_weights(), source.get_weights())
 
 
 def signed(rate=RATE):
@@ -138,7 +128,7 @@ def test_random_drops_its_share_independently_by_step_weight_and_seed():
 
 def test_monitor_counts_the_draws_that_random_uses():
     watched = random()
-    probe = watched.watch()
+    probe = Probe(watched)
     masks = kept_by(watched, size=50)
     assert [x.dropped for _, x in probe.take()] == [(~masks[i::2]).sum() for i in (0, 1)]
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import keras
 import numpy as np
-from support import SETTINGS, make, network, regression, snapshot
+from support import CONTRACT, make, network, regression, snapshot
 
 import keras_ssm
 
 FEATURES = {"clipnorm": 0.5, "weight_decay": 0.5, "gradient_accumulation_steps": 2, "use_ema": True}
 SWITCHES = {"Sign": keras_ssm.rules.Sign(), "Random": keras_ssm.rules.Random(0.5)}
-NAMES = [*SETTINGS, *SWITCHES]
+NAMES = [*CONTRACT, *SWITCHES]
 
 
 def train(name, rows=slice(None), batch_size=4):

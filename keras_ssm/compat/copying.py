@@ -1,33 +1,34 @@
-"""Copies of any Keras optimizer, with what its config leaves out and only private names hold."""
+"""Copies of any Keras optimizer, with what its config leaves out."""
 
 from typing import Any
 
 import keras
 
-from keras_ssm import internals, wrappers
+from keras_ssm.compat import internals
+from keras_ssm.compat.patching import unwrap
 
 
 def parts(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """Return those of Keras's optimizers that do the work. Ours have whole configs."""
-    return [x for x in wrappers.unwrap(optimizer) if not isinstance(x, internals.Optimizer)]
+    return [x for x in unwrap(optimizer) if not isinstance(x, internals.Optimizer)]
 
 
 def rate_of(optimizer: keras.Optimizer) -> Any:
     """Return the rate as a float, or the schedule or function, or None for a wrapper."""
-    if wrappers.unwrap(optimizer) != [optimizer]:
+    if unwrap(optimizer) != [optimizer]:
         return None
-    rate = optimizer._learning_rate
+    rate = internals.given_rate(optimizer)
     return rate if callable(rate) else optimizer.get_config()["learning_rate"]
 
 
 def excluded_names(optimizer: keras.Optimizer) -> list[str]:
     """Return the `var_names` that one of Keras's optimizers excludes from weight decay."""
-    if getattr(optimizer, "_exclude_from_weight_decay", None):
+    variables, pattern = internals.decay_exclusions(optimizer)
+    if variables:
         raise ValueError(
             "It excludes a `var_list` from weight decay, but each run builds new variables. "
             "Give `exclude_from_weight_decay` their `var_names`."
         )
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
     if pattern is None:
         return []
     # Keras joins the names in an order that differs between processes.

@@ -8,8 +8,8 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm import wrappers
 from keras_ssm.compat import copying
+from keras_ssm.compat.patching import unwrap
 from keras_ssm.experiments import entrants, records, settings, sweeps, watchers
 from keras_ssm.experiments.data.feeds import Feed, StreamFeed
 from keras_ssm.experiments.records import Record
@@ -128,7 +128,7 @@ class _Training:
             random = np.random.default_rng((self._seed, epoch))
             keras.utils.set_random_seed(int(random.integers(2**31)))
         inner: list[Any] = [watchers.BatchRelay(self.callbacks)] if self.callbacks else []
-        if any(x.use_ema for x in wrappers.unwrap(self._model.optimizer)):
+        if any(x.use_ema for x in unwrap(self._model.optimizer)):
             keep = keras.callbacks.LambdaCallback(
                 on_epoch_end=lambda *_, **__: raw.extend(self.state())
             )

@@ -1,25 +1,38 @@
 """The parts of `weight -= m / sqrt(v + epsilon)`: first moments, second moments and switches."""
 
-from keras_ssm.rules.base import FirstMoment, Rule, SecondMoment, State, Step, Switch
+from keras_ssm.backends.base.types import Form
+from keras_ssm.rules.base import FirstMoment, Rule, SecondMoment, State, Switch
 from keras_ssm.rules.first import Gradient, LookAheadMean, LookAheadVelocity, Mean, Velocity
-from keras_ssm.rules.second import DebiasedMeanSquare, DeltaRatio, MeanSquare, One, SumOfSquares
-from keras_ssm.rules.switches import Radius, Random, Sign
+from keras_ssm.rules.radius import Radius
+from keras_ssm.rules.second import (
+    DebiasedMeanSquare,
+    DeltaRatio,
+    MeanSquare,
+    MeanSquareFirst,
+    One,
+    SumOfSquares,
+)
+from keras_ssm.rules.step import Slot, Step
+from keras_ssm.rules.switches import Random, Sign
 
 __all__ = [
     "DebiasedMeanSquare",
     "DeltaRatio",
     "FirstMoment",
+    "Form",
     "Gradient",
     "LookAheadMean",
     "LookAheadVelocity",
     "Mean",
     "MeanSquare",
+    "MeanSquareFirst",
     "One",
     "Radius",
     "Random",
     "Rule",
     "SecondMoment",
     "Sign",
+    "Slot",
     "State",
     "Step",
     "SumOfSquares",

@@ -7,49 +7,19 @@ means `x = x + y` on the other backends.
 import abc
 import copy
 import dataclasses
-import math
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Mapping
 from typing import Any, ClassVar, Self
 
 import keras
 
-from keras_ssm.backends import Tensor, backend
-from keras_ssm.checks import Range
+from keras_ssm.backends import Tensor, arrays
+from keras_ssm.backends.base.types import Form
+from keras_ssm.checks import Range, flag
+from keras_ssm.rules.step import Slot, Step
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 State = Mapping[str, Tensor]
-# The live fields of the built-in rules.
-LIVE_SETTINGS = ("momentum", "threshold", "probability")
 register = keras.saving.register_keras_serializable(package="keras_ssm")
-
-
-@dataclasses.dataclass(frozen=True)
-class Step:
-    """The scalars of one update, in the dtype of the gradient.
-
-    Attributes:
-        rate: The learning rate η.
-        count: The number t of this update, from 1.
-        index: The weight's position among the optimizer's weights, if a rule is `indexed`.
-    """
-
-    rate: Tensor
-    count: Tensor
-    index: int | None = None
-    _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
-
-    def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
-        """Return `compute()`, evaluated once for all the weights that share this step."""
-        if key not in self._scalars:
-            self._scalars[key] = compute()
-        return self._scalars[key]
-
-    def debias(self, beta: float, ahead: int = 0) -> Tensor:
-        """Return `1 / (1 − beta^(t + ahead))`, without the cancellation of that form."""
-        log = math.log(beta) if beta else -math.inf
-        return self.once(
-            ("debias", beta, ahead), lambda: -1 / backend.expm1((self.count + ahead) * log)
-        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,23 +28,27 @@ class Rule:
 
     Attributes:
         ranges: The allowed values of each numeric field, checked at construction.
+        flags: The fields that are True or False. A config names only those that are on.
         live: Fields that may be Keras schedules, or be set on the optimizer during training.
             Inside `__call__` they are scalar tensors.
         words: For a live field, the words that it takes besides numbers. Inside `__call__` and in
             saved state, a word is the number given here, which lies outside the field's range.
         indexed: Asks for `Step.index`. Weights of one shape then cannot share traced code.
+        reads_weight: Asks for `Step.weight`.
         late: Slots whose old value is needed for more than their new one. XLA would copy them
             if it were not told to store them last. This affects speed only.
         elementwise: Declares that no coordinate depends on another, so that the engine may work
-            on a tensor piece by piece. Not inherited.
+            on a tensor piece by piece, or on several tensors as one. Not inherited.
         sparse: Declares that a zero gradient leaves the state and the weight as they are, so that
             the engine may skip untouched rows. Needs `elementwise`. Not inherited.
     """
 
     ranges: ClassVar[Mapping[str, Range]] = {}
+    flags: ClassVar[tuple[str, ...]] = ()
     live: ClassVar[tuple[str, ...]] = ()
     words: ClassVar[Mapping[str, Mapping[str, float]]] = {}
     indexed: ClassVar[bool] = False
+    reads_weight: ClassVar[bool] = False
     late: ClassVar[tuple[str, ...]] = ()
     elementwise: ClassVar[bool] = False
     sparse: ClassVar[bool] = False
@@ -85,6 +59,8 @@ class Rule:
             setattr(cls, promise, vars(cls).get(promise, False))
 
     def __post_init__(self) -> None:
+        for name in self.flags:
+            object.__setattr__(self, name, flag(name, getattr(self, name)))
         for name, allowed in self.ranges.items():
             value, live, words = getattr(self, name), name in self.live, self.words.get(name, {})
             if (live and isinstance(value, Schedule)) or (
@@ -104,8 +80,12 @@ class Rule:
         return next((word for word, x in self.words.get(name, {}).items() if x == number), number)
 
     def slots(self) -> dict[str, float]:
-        """Return the name and initial value of each array that this rule keeps per weight."""
+        """Return the name and initial value of each slot that has the weight's shape."""
         return {}
+
+    def slots_for(self, form: Form) -> dict[str, Slot]:
+        """Return all slots for one weight. Override this for slots of other shapes."""
+        return {name: Slot(form.shape, start) for name, start in self.slots().items()}
 
     def settings(self) -> dict[str, Any]:
         """Return the fields by name."""
@@ -120,7 +100,8 @@ class Rule:
 
     def get_config(self) -> dict[str, Any]:
         """Return the settings in the form that Keras saves."""
-        return keras.saving.serialize_keras_object(self.settings())
+        shown = {k: x for k, x in self.settings().items() if k not in self.flags or x}
+        return keras.saving.serialize_keras_object(shown)
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -146,17 +127,29 @@ class FirstMoment(Rule, abc.ABC):
         return memory
 
 
-class SecondMoment(Rule, abc.ABC):
-    """The v under the root. A field named `epsilon` is added to it."""
+class SecondMoment(Rule):
+    """What preconditions m: by default the v under the root, with any field `epsilon` added."""
 
-    @abc.abstractmethod
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
         """Return v and the new value of each slot."""
+        raise NotImplementedError(f"{type(self).__name__} needs `__call__` or `precondition`.")
 
     def divide(self, m: Tensor, v: Tensor) -> Tensor:
         """Return the amount to subtract from the weight."""
         epsilon = getattr(self, "epsilon", None)
-        return m / backend.sqrt(v if epsilon is None else v + epsilon)
+        return m / arrays.sqrt(v if epsilon is None else v + epsilon)
+
+    def precondition(
+        self, first: FirstMoment, state: State, gradient: Tensor, step: Step
+    ) -> tuple[Tensor, State]:
+        """Return the amount to subtract from the weight, and the new slots of both moments.
+
+        By default it divides m by the root of v. Override it to run `first` in another basis, or
+        on a gradient that is already preconditioned.
+        """
+        m, moved = first(state, gradient, step)
+        v, own = self(state, gradient, step)
+        return self.divide(m, v), {**moved, **own}
 
 
 class Switch(Rule, abc.ABC):

@@ -1,14 +1,15 @@
 """First moments: the m of `weight -= m / sqrt(v + epsilon)`."""
 
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from keras_ssm import checks
-from keras_ssm.backends import Tensor, backend
-from keras_ssm.rules.base import FirstMoment, State, Step, register
+from keras_ssm.backends import Tensor, arrays
+from keras_ssm.rules.base import FirstMoment, Schedule, State, register
+from keras_ssm.rules.step import Step
 
 
-def moving_mean(mean: Tensor, value: Tensor, decay: Any) -> Tensor:
+def moving_mean(mean: Tensor, value: Tensor, decay: float) -> Tensor:
     """Return an exponential moving mean after one more value."""
     return decay * mean + (1 - decay) * value
 
@@ -29,7 +30,7 @@ class Gradient(FirstMoment):
 class Velocity(FirstMoment):
     """`u ← γu + ηg` and `m = u`, where γ is `momentum`."""
 
-    momentum: Any = 0.9
+    momentum: float | Schedule = 0.9
 
     ranges: ClassVar = {"momentum": checks.UNIT}
     live = ("momentum",)
@@ -40,7 +41,7 @@ class Velocity(FirstMoment):
         return {"velocity": 0.0}
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        velocity = backend.add_product(self.momentum * state["velocity"], step.rate, gradient)
+        velocity = arrays.add_product(self.momentum * state["velocity"], step.rate, gradient)
         return velocity, {"velocity": velocity}
 
 

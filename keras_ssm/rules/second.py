@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from keras_ssm import checks
-from keras_ssm.backends import Tensor, backend
-from keras_ssm.rules.base import SecondMoment, State, Step, register
+from keras_ssm.backends import Tensor, arrays
+from keras_ssm.rules.base import FirstMoment, SecondMoment, State, register
 from keras_ssm.rules.first import moving_mean
+from keras_ssm.rules.step import Step
 
 
 @register
@@ -45,20 +46,41 @@ class SumOfSquares(SecondMoment):
 @register
 @dataclass(frozen=True)
 class MeanSquare(SecondMoment):
-    """RMSprop's form: `v ← ρv + (1−ρ)g²`."""
+    """RMSprop's form: `v ← ρv + (1−ρ)g²`, less the squared mean of g if `centered`."""
 
     rho: float = 0.9
     epsilon: float = 1e-8
+    centered: bool = False
 
     ranges: ClassVar = {"rho": checks.FRACTION, "epsilon": checks.EPSILON}
+    flags = ("centered",)
     elementwise = True
 
     def slots(self) -> dict[str, float]:
-        return {"mean_square": 0.0}
+        return {"mean_square": 0.0} | ({"center": 0.0} if self.centered else {})
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
         mean = moving_mean(state["mean_square"], gradient * gradient, self.rho)
-        return mean, {"mean_square": mean}
+        if not self.centered:
+            return mean, {"mean_square": mean}
+        center = moving_mean(state["center"], gradient, self.rho)
+        # Rounding can take the variance of a steady gradient below zero.
+        return abs(mean - center * center), {"mean_square": mean, "center": center}
+
+
+@register
+@dataclass(frozen=True)
+class MeanSquareFirst(MeanSquare):
+    """RMSprop's form with momentum: the first moment gets `g / sqrt(v + ε)` in place of g."""
+
+    elementwise = True
+
+    def precondition(
+        self, first: FirstMoment, state: State, gradient: Tensor, step: Step
+    ) -> tuple[Tensor, State]:
+        v, own = self(state, gradient, step)
+        m, moved = first(state, self.divide(gradient, v), step)
+        return m, {**moved, **own}
 
 
 @register
@@ -85,26 +107,34 @@ class DeltaRatio(SecondMoment):
         return top / bottom, {"mean_square": mean, "mean_square_delta": deltas}
 
     def divide(self, m: Tensor, v: Tensor) -> Tensor:
-        return m / backend.sqrt(v)
+        return m / arrays.sqrt(v)
 
 
 @register
 @dataclass(frozen=True)
 class DebiasedMeanSquare(SecondMoment):
-    """Adam's form: `b ← β₂b + (1−β₂)g²` and `v = b/(1−β₂ᵗ)`, with ε outside the root."""
+    """Adam's form: `b ← β₂b + (1−β₂)g²` and `v = b/(1−β₂ᵗ)`, with ε outside the root.
+
+    With `amsgrad`, v takes the largest b so far.
+    """
 
     beta_2: float = 0.999
     epsilon: float = 1e-8
+    amsgrad: bool = False
 
     ranges: ClassVar = {"beta_2": checks.FRACTION, "epsilon": checks.EPSILON}
+    flags = ("amsgrad",)
     elementwise = True
 
     def slots(self) -> dict[str, float]:
-        return {"biased_mean_square": 0.0}
+        return {"biased_mean_square": 0.0} | ({"peak_mean_square": 0.0} if self.amsgrad else {})
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
         mean = moving_mean(state["biased_mean_square"], gradient * gradient, self.beta_2)
-        return step.debias(self.beta_2) * mean, {"biased_mean_square": mean}
+        new = {"biased_mean_square": mean}
+        if self.amsgrad:
+            mean = new["peak_mean_square"] = arrays.maximum(state["peak_mean_square"], mean)
+        return step.debias(self.beta_2) * mean, new
 
     def divide(self, m: Tensor, v: Tensor) -> Tensor:
-        return m / (backend.sqrt(v) + self.epsilon)
+        return m / (arrays.sqrt(v) + self.epsilon)

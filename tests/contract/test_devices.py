@@ -9,13 +9,14 @@ import numpy as np
 import pytest
 from resume import state
 from support import (
+    CONTRACT,
+    KERAS,
     ROOT,
-    SETTINGS,
     assert_close,
     assert_same,
     draw,
     drive,
-    every_optimizer,
+    every_kind,
     fit,
     make,
     network,
@@ -62,7 +63,7 @@ def run_on_both(strategy, optimizer, variables, steps):
 
 
 @on("tensorflow")
-@every_optimizer
+@every_kind
 def test_mirrored_strategy(name, mirrored):
     with mirrored.scope():
         model = trained(name)
@@ -71,7 +72,7 @@ def test_mirrored_strategy(name, mirrored):
 
 
 @on("tensorflow")
-@every_optimizer
+@every_kind
 def test_mirrored_sparse_gradients_and_overflow_on_the_second_replica(name, mirrored):
     import tensorflow as tf
 
@@ -141,14 +142,14 @@ def test_two_worker_processes(tmp_path):
     first, second = (draw(5, seed=seed)[1] for seed in (1, 2))
     # The second worker overflows in step 2, which both must skip.
     sums = [[x + y for x, y in zip(first[t], second[t], strict=True)] for t in (0, 1, 3, 4)]
-    for name in SETTINGS:
+    for name in CONTRACT:
         results = [list(np.load(tmp_path / f"{name}-{i}.npz").values()) for i in (0, 1)]
         assert_same(*results)
         assert_close(results[0], drive(make(name, **FEATURES), draw(0)[0], sums))
 
 
 @on("jax")
-@every_optimizer
+@every_kind
 def test_data_parallel_and_model_parallel(name):
     wanted = state(trained(name))
     keras.distribution.set_distribution(keras.distribution.DataParallel())
@@ -168,7 +169,7 @@ def test_data_parallel_and_model_parallel(name):
 
 
 @on("torch")
-@pytest.mark.skipif(keras.__version__.startswith("3.15"), reason="Keras 3.16 added these on torch")
+@pytest.mark.skipif(KERAS < (3, 16), reason="Keras 3.16 added these on torch")
 def test_torch_data_parallel_and_model_parallel(tmp_path):
     from torch_worker import NAMES, train
 

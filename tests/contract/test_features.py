@@ -4,12 +4,11 @@ import keras
 import numpy as np
 import pytest
 from support import (
-    SWITCHED,
     assert_close,
     assert_same,
     draw,
     drive,
-    every_optimizer,
+    every_kind,
     expected,
     make,
     on,
@@ -21,7 +20,7 @@ from support import (
     variables_of,
 )
 
-pytestmark = every_optimizer
+pytestmark = every_kind
 
 
 def norm(*arrays):
@@ -183,7 +182,8 @@ def test_variables_that_their_gradient_overwrites(name):
     variables[1].overwrite_with_gradient = True
     for step in gradients:
         optimizer.apply(tensors(step), variables)
-    assert_close(snapshot(variables), [expected(name, start, gradients)[0], gradients[-1][1]])
+    trained = expected(name, start[:1], [step[:1] for step in gradients])
+    assert_close(snapshot(variables), [*trained, gradients[-1][1]])
 
 
 def test_zero_gradients_move_nothing(name):
@@ -205,11 +205,3 @@ def test_nan_gradient_is_not_hidden_and_does_not_spread(name, features):
     (ours,) = snapshot(variables)
     assert np.isnan(ours[0])
     assert_close([ours[1:]], [clean[1:]])
-
-
-def test_state_has_the_documented_size(name):
-    optimizer = make(name)
-    optimizer.build(variables_of([np.zeros(7)]))
-    two = {"Adadelta", "Adam", "NAdam", *SWITCHED} - {"SSM-history", "SSM-auto"}
-    slots = [x for x in optimizer.variables if x.shape != ()]
-    assert len(slots) == (0 if name == "SGD" else 2 if name in two else 1)

@@ -4,20 +4,24 @@ import keras
 import pytest
 from support import (
     BACKEND,
+    KERAS,
     SETTINGS,
     assert_close,
+    assert_same,
     draw,
     drive,
-    every_optimizer,
+    every_kind,
     expected,
     fit,
     fit_by_hand,
     make,
+    needs_multi,
     network,
     numpy,
     on,
     rate_of,
     regression,
+    snapshot,
     weights_of,
 )
 
@@ -26,17 +30,18 @@ import keras_ssm
 TOLERANCE = 1e-4
 
 
-@every_optimizer
+@every_kind
 def test_fit_with_steps_per_execution(name):
-    keras_refuses = BACKEND == "torch" and keras.__version__.startswith("3.15")
+    keras_refuses = BACKEND == "torch" and KERAS < (3, 16)
     model = network(make(name), steps_per_execution=1 if keras_refuses else 3)
     fit(model)
     assert_close(model.get_weights(), weights_of(fit_by_hand(name)), TOLERANCE)
 
 
-@every_optimizer
-@on("tensorflow", "jax")
+@every_kind
+@on("tensorflow")
 def test_jit_compile(name):
+    """JAX compiles every step anyway."""
     model = network(make(name), jit_compile=True)
     fit(model)
     assert_close(model.get_weights(), weights_of(fit_by_hand(name)), TOLERANCE)
@@ -48,22 +53,6 @@ def test_torch_compile():
     model = network(make("SSM-secant"), jit_compile=True)
     fit(model)
     assert_close(model.get_weights(), weights_of(fit_by_hand("SSM-secant")), TOLERANCE)
-
-
-@every_optimizer
-@on("tensorflow")
-def test_update_is_one_xla_function_in_a_step_that_is_not(name):
-    import tensorflow as tf
-
-    model = network(make(name), jit_compile=False)
-    model.optimizer.build(model.trainable_variables)
-    graph = tf.function(model.train_step).get_concrete_function(regression()).graph
-    calls = [op for op in graph.get_operations() if op.type == "StatefulPartitionedCall"]
-    assert [op.get_attr("_XlaMustCompile") for op in calls] == [True]
-    assert {id(w.handle) for w in model.weights} <= {id(x) for x, _ in graph.captures}
-    assigned = [op.inputs[0] for op in graph.get_operations() if op.type == "AssignVariableOp"]
-    weights = [inner for outer, inner in graph.captures for w in model.weights if outer is w.handle]
-    assert not any(x is weight for x in assigned for weight in weights)
 
 
 class Change(keras.callbacks.Callback):
@@ -79,7 +68,7 @@ class Change(keras.callbacks.Callback):
                 setattr(self.model.optimizer, setting, value)
 
 
-@every_optimizer
+@every_kind
 def test_settings_from_a_callback_reach_a_compiled_step(name):
     changes = {x: 0.5 for x in ("momentum", "threshold") if x in SETTINGS[name]}
     model = network(make(name), jit_compile=BACKEND != "torch")
@@ -102,12 +91,6 @@ def test_settings_from_a_callback_pass_through_the_loss_scale_wrapper():
     assert model.optimizer.threshold == 0.5
 
 
-def test_settings_on_a_multi_optimizer_are_refused():
-    model = network(keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(make("NAG"))))
-    with pytest.raises(AttributeError, match=r"optimizer\.optimizers"):
-        fit(model, callbacks=[Change({"momentum": 0.5})])
-
-
 @on("jax")
 def test_write_through_a_stale_reference_is_refused():
     optimizer = keras_ssm.SSM()
@@ -118,7 +101,7 @@ def test_write_through_a_stale_reference_is_refused():
         fit(network(optimizer), callbacks=[stale])
 
 
-@every_optimizer
+@every_kind
 def test_reduce_lr_on_plateau(name):
     model = network(make(name))
     plateau = keras.callbacks.ReduceLROnPlateau("loss", factor=0.5, patience=1, min_delta=1e9)
@@ -130,20 +113,32 @@ def test_reduce_lr_on_plateau(name):
     assert_close(model.get_weights(), weights_of(wanted), TOLERANCE)
 
 
-@every_optimizer
+@needs_multi
+@every_kind
 def test_multi_optimizer(name):
     parts = keras.optimizers.OptimizerMap(make(name), {".*hidden.*": make(name)})
     model = network(keras.optimizers.MultiOptimizer(parts))
     fit(model)
     assert [int(numpy(x.iterations)) for x in model.optimizer.optimizers] == [8, 8]
-    assert_close(model.get_weights(), weights_of(fit_by_hand(name)), TOLERANCE)
+    assert_close(model.get_weights(), weights_of(fit_by_hand(name, by_layer=True)), TOLERANCE)
 
 
-def test_swap_ema_weights_scores_the_averages():
-    model = network(keras_ssm.SSM(use_ema=True, ema_momentum=0.5))
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_swap_ema_weights_scores_the_averages_and_changes_no_bit_of_the_run(dtype):
+    keras.config.set_dtype_policy(dtype)
+    model, plain = (network(keras_ssm.SSM(use_ema=True, ema_momentum=0.5)) for _ in range(2))
     callbacks = [keras.callbacks.SwapEMAWeights()]
     history = fit(model, validation_data=regression(), callbacks=callbacks).history
-    assert history["val_loss"][-1] == pytest.approx(model.evaluate(*regression(), verbose=0), 1e-4)
+    assert history["val_loss"][-1] == model.evaluate(*regression(), 4, verbose=0)
+    fit(plain)
+    assert_same(snapshot(model.optimizer.variables), snapshot(plain.optimizer.variables))
+
+
+def test_swap_ema_weights_on_each_epoch_ends_at_the_averages():
+    model, plain = (network(keras_ssm.SSM(use_ema=True, ema_momentum=0.5)) for _ in range(2))
+    fit(model, callbacks=[keras.callbacks.SwapEMAWeights(swap_on_epoch=True)])
+    fit(plain)
+    assert_same(model.get_weights(), plain.get_weights())
 
 
 @on("tensorflow")

@@ -18,6 +18,8 @@ from support import (
     fit,
     fit_by_hand,
     make,
+    multi,
+    needs_multi,
     network,
     on,
     python,
@@ -27,6 +29,7 @@ from support import (
 
 import keras_ssm
 from keras_ssm import StuckSwitchWarning, SwitchMonitor, rules
+from keras_ssm.callbacks.probe import Probe
 
 NAME = "SSM-history"
 
@@ -67,14 +70,14 @@ def test_report_matches_the_reference(name):
         assert report.advice is None
 
 
-def test_share_reaches_csv_logger_and_tensorboard(tmp_path):
+def test_share_reaches_loggers_that_are_listed_before_the_monitor(tmp_path):
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     loggers = [
         keras.callbacks.CSVLogger(tmp_path / "log.csv"),
         keras.callbacks.TensorBoard(tmp_path),
     ]
-    history = fit(network(make(NAME)), callbacks=[SwitchMonitor(), *loggers]).history
+    history = fit(network(make(NAME)), callbacks=[*loggers, SwitchMonitor()]).history
     with open(tmp_path / "log.csv") as file:
         logged = [float(row["momentum_dropped"]) for row in csv.DictReader(file)]
     assert logged == history["momentum_dropped"]
@@ -86,10 +89,9 @@ def test_under_loss_scaling():
     assert_shares(network(keras.optimizers.LossScaleOptimizer(make(NAME), 1024.0)))
 
 
+@needs_multi
 def test_under_multi_optimizer():
-    first, second = make(NAME), make(NAME)
-    choose = lambda variable: first if "hidden" in variable.path else second  # noqa: E731
-    assert_shares(network(keras.optimizers.MultiOptimizer(choose)))
+    assert_shares(network(multi(make(NAME), make(NAME))))
 
 
 def test_micro_batches_are_not_counted():
@@ -126,8 +128,8 @@ import faulthandler, os
 os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
 faulthandler.dump_traceback_later(60, exit=True)
 import jax, numpy as np
-from keras_ssm.backends import backend
-tally = backend.tally((100, 802), None)
+from keras_ssm.backends import storage
+tally = storage.tally((100, 802), None)
 add = jax.jit(lambda x: (tally.add(list(range(100)), x + np.arange(100)[:, None]), x @ x.T)[1])
 for _ in range(20):
     add(np.ones((100, 802), "int32"))
@@ -159,15 +161,32 @@ def test_stuck_switch_is_reported_once_with_a_threshold_that_acts(threshold, wor
 
 
 def test_auto_is_reported_only_when_it_drops_everything():
-    def watch(rate):
+    def watch(rate, threshold="auto"):
         monitor = SwitchMonitor()
-        fit(network(keras_ssm.SSM(rate)), 1, callbacks=[monitor])
+        fit(network(keras_ssm.SSM(rate, threshold=threshold)), 1, callbacks=[monitor])
         return monitor.reports[0]
 
     quiet = watch(1e-6)
     assert (quiet.dropped, quiet.advice) == (0, None)
     with pytest.warns(StuckSwitchWarning, match="stuck off.*lower learning rate"):
-        watch(50.0)
+        watch(50.0, "unguarded")
+
+
+@pytest.mark.filterwarnings("error::keras_ssm.StuckSwitchWarning")
+def test_weights_that_are_not_finite_are_reported_as_a_divergence():
+    monitor, (x, y) = SwitchMonitor(), regression()
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        network(keras_ssm.SSM()).fit(x * np.nan, y, 4, epochs=2, verbose=0, callbacks=[monitor])
+    assert math.isnan(monitor.reports[-1].dropped)
+
+
+def test_rows_that_rest_are_not_counted():
+    model = keras.Sequential([keras.Input((1,), dtype="int32"), keras.layers.Embedding(4, 3)])
+    model.compile(keras_ssm.SSM(threshold=math.inf, lazy=True), "mse")
+    probe = Probe(model.optimizer)
+    for row in (0, 1, 0, 2):
+        model.train_on_batch(np.array([[row]]), np.ones((1, 1, 3)))
+    assert [(x.dropped, x.moving) for _, x in probe.take()] == [(3, 3)]
 
 
 def test_monitor_changes_neither_training_nor_saved_state_and_leaves_no_trace(monkeypatch):
@@ -175,7 +194,7 @@ def test_monitor_changes_neither_training_nor_saved_state_and_leaves_no_trace(mo
     fit(plain, 3)
     fit(watched, 1)  # A step that was compiled without the monitor must not be reused.
     assert fit(watched, 1, callbacks=[SwitchMonitor()]).history["momentum_dropped"][0] > 0
-    monkeypatch.delattr("keras_ssm.probe.Probe.record")
+    monkeypatch.delattr("keras_ssm.callbacks.probe.Probe.observe")
     fit(watched, 1)
     assert_close(watched.get_weights(), plain.get_weights())
     assert_same(*([x.shape for x in snapshot(m.optimizer.variables)] for m in (watched, plain)))

@@ -7,11 +7,13 @@ import numpy as np
 import pytest
 from support import (
     BACKEND,
+    RATE,
+    SWITCHED,
     assert_close,
     assert_same,
     draw,
     drive,
-    every_optimizer,
+    every_kind,
     expected,
     fit,
     fit_by_hand,
@@ -26,7 +28,7 @@ from support import (
     weights_of,
 )
 
-pytestmark = every_optimizer
+pytestmark = every_kind
 
 
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
@@ -84,18 +86,26 @@ def test_skipped_step_leaves_all_state_untouched(name):
 
 @pytest.mark.parametrize("policy", ["mixed_float16", "mixed_bfloat16"])
 def test_mixed_precision_fit_follows_float32(name, policy):
-    # A large epsilon and a threshold of 0 keep rounding from being blown up into a whole step.
-    smooth = {"epsilon": 0.1, "threshold": 0.0}
-    settings = {key: x for key, x in smooth.items() if key in make(name).get_config()}
+    # A large epsilon keeps rounding from being blown up into a whole step.
+    settings = {"epsilon": 0.1} if "epsilon" in make(name).get_config() else {}
     keras.config.set_dtype_policy(policy)
-    model = network(make(name, **settings))
+    model = network(make(name, RATE, **settings))
     wrapped = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     assert wrapped == (policy == "mixed_float16")
     start = model.get_weights()
     fit(model, 8, batch_size=16)
     steps = int(numpy(model.optimizer.iterations))  # The wrapper skips steps that overflow.
     assert steps >= 4
-    wanted = weights_of(fit_by_hand(name, steps, 16, **settings))
-    assert_close(
-        map(np.subtract, model.get_weights(), start), map(np.subtract, wanted, start), 0.08
-    )
+
+    def distance(**changes):
+        """Rounding may flip the switch at a few coordinates, so the worst 30% do not count."""
+        wanted = weights_of(fit_by_hand(name, steps, 16, lambda *_: RATE, **settings, **changes))
+        ours, theirs, first = (
+            np.concatenate([x.ravel() for x in each])
+            for each in (model.get_weights(), wanted, start)
+        )
+        return np.quantile(np.abs(ours - theirs) / np.abs(theirs - first), 0.7)
+
+    assert distance() < 0.04
+    if name in SWITCHED:
+        assert min(distance(threshold=0), distance(threshold=np.inf)) > 0.1

@@ -1,4 +1,4 @@
-"""Saved runs continue exactly, and state that does not fit is refused."""
+"""Saved runs continue exactly, also from the files of earlier releases."""
 
 import shutil
 
@@ -8,24 +8,32 @@ import pytest
 from resume import compiled, state
 from support import (
     BACKEND,
+    CONTRACT,
     ROOT,
     SETTINGS,
     assert_close,
     assert_same,
-    every_optimizer,
+    every_kind,
     fit,
     make,
+    multi,
+    needs_multi,
     network,
     on,
     python,
     snapshot,
+    starts_afresh,
+    trained,
 )
 
 import keras_ssm
-from keras_ssm.wrappers import unwrap
 
 GOLDEN = ROOT / "tests" / "golden"
 WAYS = ["keras", "weights", "backup", "h5"] + ["checkpoint"] * (BACKEND == "tensorflow")
+
+
+def short(path):
+    return f"{path.parent.name}-{path.stem}"
 
 
 def checkpoint(model):
@@ -67,7 +75,7 @@ class SaveEverything(keras.callbacks.Callback):
 def runs(tmp_path_factory):
     """Train for two epochs, and repeat the second one in a fresh process from each kind of file."""
     folder, finals = tmp_path_factory.mktemp("runs"), {}
-    for name in SETTINGS:
+    for name in CONTRACT:
         model = compiled(name)
         backup = keras.callbacks.BackupAndRestore(folder / f"{name}-live")
         fit(model, callbacks=[SaveEverything(folder, name), backup])
@@ -76,7 +84,7 @@ def runs(tmp_path_factory):
     return folder, finals
 
 
-@every_optimizer
+@every_kind
 @pytest.mark.parametrize("way", WAYS)
 def test_run_resumed_in_a_fresh_process_is_bit_identical(runs, name, way):
     folder, finals = runs
@@ -85,23 +93,24 @@ def test_run_resumed_in_a_fresh_process_is_bit_identical(runs, name, way):
 
 def test_keras_file_continues_on_another_backend(runs, tmp_path):
     folder, finals = runs
-    for name in SETTINGS:
+    for name in CONTRACT:
         shutil.copy(folder / f"{name}.keras", tmp_path)
     other = {"tensorflow": "torch", "jax": "tensorflow", "torch": "jax"}[BACKEND]
     python(ROOT / "tests" / "resume.py", tmp_path, "keras", KERAS_BACKEND=other)
-    for name in SETTINGS:
+    for name in CONTRACT:
         assert_close(arrays(tmp_path / f"{name}-keras.npz"), finals[name], 1e-4)
 
 
-@every_optimizer
-def test_golden_files_open_whole(name):
+@pytest.mark.parametrize("path", sorted(GOLDEN.glob("format-*/*.keras")), ids=short)
+@pytest.mark.filterwarnings("ignore:.*too old to tell")
+def test_golden_files_open_whole(path):
     """These files stand for what users have stored. Never write them again."""
-    (path,) = GOLDEN.glob(f"format-*/{name}.keras")
-    folder, models = path.parent, [keras.models.load_model(path)]
-    if name in ("SSM-secant", "SSM-auto"):
+    folder, name = path.parent, path.stem
+    models = [keras.models.load_model(path)]
+    if path.with_suffix(".weights.h5").exists():
         models.append(compiled(name))
-        models[-1].load_weights(folder / f"{name}.weights.h5")
-    if name in ("SSM-secant", "SSM-auto") and BACKEND == "tensorflow":
+        models[-1].load_weights(path.with_suffix(".weights.h5"))
+    if path.with_suffix(".index").exists() and BACKEND == "tensorflow":
         models.append(compiled(name))
         checkpoint(models[-1]).read(str(folder / name))
     for model in models:
@@ -109,62 +118,65 @@ def test_golden_files_open_whole(name):
         assert_close(state(model), arrays(folder / f"{name}-continued.npz"), 1e-4)
 
 
+def test_auto_of_format_2_stays_unguarded_through_further_saves(tmp_path):
+    keras.models.load_model(GOLDEN / "format-2" / "SSM-auto.keras").save(tmp_path / "x.keras")
+    assert keras.models.load_model(tmp_path / "x.keras").optimizer.threshold == "unguarded"
+    stored = {"threshold": "auto", "curvature": "history"}
+    assert keras_ssm.rules.Radius.from_config(stored).threshold == "unguarded"
+    composed = keras_ssm.Composed(0.1, keras_ssm.rules.Velocity(), switch=keras_ssm.rules.Radius())
+    assert keras_ssm.Composed.from_config(composed.get_config()).threshold == "auto"
+    assert keras_ssm.SSM(**keras_ssm.SSM().get_config()).threshold == "auto"
+
+
+@pytest.mark.parametrize("built", [False, True])
+def test_wrappers_open_their_state_of_format_2(built):
+    model = network(keras.optimizers.LossScaleOptimizer(make("Adam"), 2.0, dynamic_growth_steps=3))
+    if built:
+        model.optimizer.build(model.trainable_variables)
+    with starts_afresh(None):
+        model.load_weights(GOLDEN / "format-2" / "scaled.weights.h5")
+        fit(model, 1)
+    assert_close(state(model), arrays(GOLDEN / "format-2" / "scaled-continued.npz"), 1e-4)
+
+
 def test_state_of_format_1_keeps_its_threshold_in_an_optimizer_that_defaults_to_auto():
     model = compiled("SSM-auto")
-    model.load_weights(GOLDEN / "format-1" / "SSM-history.keras")
+    with pytest.warns(
+        UserWarning, match="continues a run that had learning_rate=0.125.*threshold=2.0, not auto"
+    ):
+        model.load_weights(GOLDEN / "format-1" / "SSM-history.keras")
     fit(model, 1)
     assert_close(state(model), arrays(GOLDEN / "format-1" / "SSM-history-continued.npz"), 1e-4)
 
 
-def trained(optimizer):
-    model = network(optimizer)
-    fit(model, 1)
-    return model
-
-
-def wrapped(name):
+def scaled(name):
     return keras.optimizers.LossScaleOptimizer(make(name))
 
 
-def multi(name):
+def mapped(name):
     return keras.optimizers.MultiOptimizer(keras.optimizers.OptimizerMap(make(name)))
 
 
-MISFITS = {
-    "slots": (lambda: make("Adagrad"), lambda: make("RMSprop"), "sum_of_squares.*mean_square"),
-    "no slots": (lambda: make("SGD"), lambda: make("RMSprop"), r"slots \[\]"),
-    "scalars": (lambda: make("Momentum"), lambda: make("SSM-history"), "scalars.*threshold"),
-    "estimate": (lambda: make("SSM-secant"), lambda: make("SSM-history"), "previous_gradient"),
-    "average": (lambda: make("Adagrad", use_ema=True), lambda: make("Adagrad"), "average"),
-    "keras": (keras.optimizers.Adam, lambda: make("Adam"), "Keras's own"),
-}
-
-
-@pytest.mark.parametrize("case", MISFITS)
-def test_state_that_does_not_fit_is_refused_and_nothing_is_loaded(case, tmp_path):
-    saved, loading, cause = MISFITS[case]
-    source, target = trained(saved()), trained(loading())
-    before = snapshot(target.optimizer.variables)
-    source.save_weights(tmp_path / "x.weights.h5")
-    for model in (target, network(loading())):
-        with pytest.raises(ValueError, match=f"does not fit.*{cause}"):
-            model.load_weights(tmp_path / "x.weights.h5")
-    if BACKEND == "tensorflow":
-        checkpoint(source).write(str(tmp_path / "x"))
-        with pytest.raises(ValueError, match=f"does not fit.*{cause}"):
-            checkpoint(target).read(str(tmp_path / "x"))
-    assert_same(snapshot(target.optimizer.variables), before)
-
-
-@pytest.mark.parametrize("wrap", [wrapped, multi])
+@pytest.mark.parametrize("wrap", [scaled, pytest.param(mapped, marks=needs_multi)])
 def test_wrappers_resume_and_do_not_fill_the_wrong_slot(wrap, tmp_path):
-    source, target = trained(wrap("Adagrad")), trained(wrap("RMSprop"))
+    source, target = trained(wrap("Adagrad")), network(wrap("RMSprop"))
     source.save(tmp_path / "x.keras")
     assert_same(state(keras.models.load_model(tmp_path / "x.keras")), state(source))
-    before = snapshot(unwrap(target.optimizer)[0].variables)
-    with pytest.raises(ValueError, match=r"sum_of_squares|another class"):
+    target.optimizer.build(target.trainable_variables)
+    with pytest.warns(UserWarning, match="sum_of_squares|no state for"):
         target.load_weights(tmp_path / "x.keras")
-    assert_same(snapshot(unwrap(target.optimizer)[0].variables), before)
+    assert not any(x.any() for x in snapshot(target.optimizer.variables) if x.ndim)
+
+
+@needs_multi
+def test_multi_optimizer_that_is_not_built_yet_keeps_all_state(tmp_path):
+    source, target = (network(multi(keras_ssm.SSM(), keras.optimizers.Adam())) for _ in range(2))
+    fit(source, 1)
+    source.save_weights(tmp_path / "x.weights.h5")
+    with starts_afresh(None):
+        target.load_weights(tmp_path / "x.weights.h5")
+    fit(source, 1), fit(target, 1)
+    assert_same(state(target), state(source))
 
 
 def test_wrappers_that_are_not_built_yet_keep_the_loss_scale(tmp_path):
@@ -181,31 +193,17 @@ def test_wrappers_that_are_not_built_yet_keep_the_loss_scale(tmp_path):
     assert_same(state(target), state(source))
 
 
-@pytest.mark.parametrize(
-    ("frozen", "cause"),
-    [(("hidden", None), "covers 2 trainable weights, not 4"), (("hidden", "out"), "shape")],
-)
-def test_state_of_other_weights_is_refused(frozen, cause, tmp_path):
-    source, target = network(), network()
-    for model, layer in zip((source, target), frozen, strict=True):
-        if layer:
-            model.get_layer(layer).trainable = False
-        model.compile(keras_ssm.SSM(), "mse")
-    fit(source, 1)
-    source.save_weights(tmp_path / "x.weights.h5")
-    target.load_weights(tmp_path / "x.weights.h5")
-    for _ in range(2):  # A second try must not start from lost state.
-        with pytest.raises(ValueError, match=cause):
-            fit(target, 1)
-
-
-def test_later_format_and_wrong_lists_are_refused():
+def test_later_format_starts_afresh_and_wrong_lists_are_refused():
     optimizer, store = trained(keras_ssm.SSM()).optimizer, {}
     optimizer.save_own_variables(store)
-    with pytest.raises(ValueError, match="format 3, which needs a later keras_ssm"):
-        optimizer.load_own_variables(store | {"format": 3})
-    with pytest.raises(ValueError, match="7 arrays, and the optimizer has 8"):
-        optimizer.set_weights(snapshot(optimizer.variables)[:-1])
+    values = snapshot(optimizer.variables)
+    with pytest.raises(ValueError, match="there are 7, and it has 8"):
+        optimizer.set_weights(values[:-1])
+    with pytest.raises(ValueError, match=r"'3.velocity' has the shape \(2,\), not \(6,\)"):
+        optimizer.set_weights([0 * x for x in values[:-1]] + [values[-3]])
+    assert_same(snapshot(optimizer.variables), values)
+    with starts_afresh("format 4, which needs a later keras_ssm"):
+        optimizer.load_own_variables(store | {"format": 4})
 
 
 def test_state_survives_being_saved_again_before_the_first_step(tmp_path):

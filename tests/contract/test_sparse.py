@@ -4,11 +4,11 @@ import keras
 import numpy as np
 import pytest
 from support import (
-    BACKEND,
+    CONTRACT,
     assert_close,
+    both_forms,
     draw,
     drive,
-    every_optimizer,
     expected,
     make,
     on,
@@ -18,43 +18,16 @@ from support import (
     variables_of,
 )
 
-pytestmark = every_optimizer
-INDICES = ([4, 1, 4, 4], [0, 0], [], [5, 1, 2, 1, 5], [3], [4, 2, 4, 0])
+pytestmark = pytest.mark.parametrize("name", [*CONTRACT, "SGD"])
 REPEATS = ([4, 1, 4, 4], [0, 0, 2, 1], [4, 2, 4, 0])  # One shape, to compile once.
 FEATURES = {
     "plain": {},
     "clipnorm": {"clipnorm": 1.0, "loss_scale_factor": 4.0},
     "global_clipnorm": {"global_clipnorm": 1.0, "weight_decay": 0.5, "use_ema": True},
+    "weight_decay": {"weight_decay": 0.5},
     "clipvalue": {"clipvalue": 0.5},
     "accumulation": {"gradient_accumulation_steps": 2, "clipnorm": 1.0},
 }
-
-
-def sparse(values, indices, shape):
-    if BACKEND == "tensorflow":
-        import tensorflow as tf
-
-        return tf.IndexedSlices(tf.constant(values), tf.constant(indices), tf.constant(shape))
-    if BACKEND == "torch":
-        import torch
-
-        return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=True)
-    from jax.experimental.sparse import BCOO
-
-    return BCOO((values, indices[:, None]), shape=shape)
-
-
-def both_forms(index_lists=INDICES):
-    start, gradients = draw(len(index_lists))
-    random, sparse_steps, dense_steps = np.random.default_rng(3), [], []
-    for indices, (_, other) in zip(index_lists, gradients, strict=True):
-        indices = np.array(indices, "int32")
-        values = random.normal(size=(len(indices), 3)).astype("float32")
-        dense = np.zeros_like(start[0])
-        np.add.at(dense, indices, values)
-        sparse_steps.append([sparse(values, indices, dense.shape), other])
-        dense_steps.append([dense, other])
-    return start, sparse_steps, dense_steps
 
 
 @pytest.mark.parametrize("features", FEATURES)
@@ -64,12 +37,8 @@ def test_sparse_equals_dense(name, features):
     assert_close(ours, drive(make(name, **FEATURES[features]), start, dense_steps))
 
 
+@on("tensorflow", "jax")
 def test_sparse_under_dynamic_loss_scaling(name):
-    if BACKEND == "torch":  # Keras's wrapper asks torch for `isfinite`, which sparse tensors lack.
-        start, steps, _ = both_forms()
-        with pytest.raises(NotImplementedError, match="SparseCPU"):
-            drive(keras.optimizers.LossScaleOptimizer(make(name)), start, steps)
-        return
     start, sparse_steps, dense_steps = both_forms(REPEATS)
     variables = variables_of(start)
     step = stepper(keras.optimizers.LossScaleOptimizer(make(name), 2.0), variables, jit=False)

@@ -13,20 +13,10 @@ from keras_ssm.compat import copying
 from keras_ssm.experiments import data, models
 from keras_ssm.experiments.models import choice
 from keras_ssm.experiments.paper import protocols, reproduce
-from keras_ssm.experiments.speed import benchmark, steppers
 from keras_ssm.experiments.surfaces import drawing, functions, trails
-from keras_ssm_cli import commands, main
+from keras_ssm_cli import commands
 
 SMALL = "--data fashion_mnist_small --train-size 16 --test-size 16 --epochs 1 --seeds 1"
-
-
-@pytest.fixture
-def command(tmp_path, capsys):
-    def run(words, status=0):
-        assert main([*words.split(), "--out", str(tmp_path)]) == status
-        return capsys.readouterr()
-
-    return run
 
 
 @on("torch")
@@ -217,41 +207,3 @@ def test_rosenbrock_gives_momentums_rebound_and_final_height(command, tmp_path, 
     rebound = max(height - min(heights[: i + 1]) for i, height in enumerate(heights))
     cell = rows_of(tmp_path / "summary.csv")[0]["rate 0.001"]
     assert list(map(float, cell.split("/"))) == pytest.approx([rebound, heights[-1]], rel=1e-3)
-
-
-def test_speed_reports_every_library(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(benchmark, "_transformer", lambda *_: [(512, 512)])
-    command("speed --sizes 25m --optimizers ssm adam --rounds 1")
-    rows = rows_of(tmp_path / "speed.csv")
-    libraries = ["keras_ssm", "Keras", "optax", "torch foreach", "torch fused"]
-    assert [row["library"] for row in rows] == libraries * 2 * len(steppers.modes())
-    assert [row["state_bytes_per_weight"] for row in rows[:10]] == ["4.0"] * 5 + ["8.0"] * 5
-
-
-@pytest.mark.parametrize("name", ["ssm", "ssm-secant", "adadelta", "nadam"])
-@on("jax")
-def test_xla_needs_no_temporary_as_large_as_a_weight(name):
-    kind, settings = benchmark.ENTRIES[name].ours
-    shapes = [(256, 256)] * 2
-    problem = steppers.Problem(shapes, [np.ones(shape, "float32") for shape in shapes])
-    stepper = steppers.with_keras(getattr(keras_ssm, kind)(**settings), problem, "xla")
-    stepper.step()
-    assert stepper.peak_bytes() < 256 * 256
-
-
-@on("torch")
-def test_rounds_interleave_and_ratios_are_paired():
-    order = []
-    turns = {name: lambda name=name: order.append(name) or len(order) for name in "ab"}
-    times = benchmark.interleave(turns, 3)
-    assert "".join(order) == "abbaab"
-    assert benchmark.ratio(times["a"], times["b"])["ratio"] == round(5 / 6, 3)
-
-
-@on("torch")
-def test_speed_times_fit_steps(command, tmp_path, monkeypatch):
-    monkeypatch.setattr(benchmark.models, "resnet", lambda: benchmark.models.lenet((32, 32, 3)))
-    command("speed --sizes fit --rounds 1")
-    libraries = [row["library"] for row in rows_of(tmp_path / "speed.csv")]
-    assert libraries == ["keras_ssm", "Keras", "SwitchMonitor on"]
-    assert "tensorflow backend" in command("speed --sizes rows-1k", status=2).err

@@ -6,25 +6,14 @@ import functools
 import math
 import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
 
-
-@dataclasses.dataclass(frozen=True)
-class Problem:
-    """The gradient of each weight. With `rows`, one gradient holds those rows of a table."""
-
-    shapes: Sequence[tuple[int, ...]]
-    gradients: Sequence[np.ndarray]
-    rows: np.ndarray | None = None
-
-    @property
-    def size(self) -> int:
-        return sum(map(math.prod, self.shapes))
+from keras_ssm.experiments.speed.sizes import Load
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,28 +40,28 @@ def device() -> str:
     return "gpu" if re.search("gpu|cuda", str(keras.ops.zeros(1).device), re.I) else "cpu"
 
 
-def with_keras(optimizer: keras.Optimizer, problem: Problem, mode: str) -> Stepper:
+def with_keras(optimizer: keras.Optimizer, load: Load, mode: str) -> Stepper:
     """Step a Keras optimizer as the active backend's `fit` would."""
-    weights = [keras.Variable("ones", shape, "float32") for shape in problem.shapes]
+    weights = [keras.Variable("ones", shape, "float32") for shape in load.shapes]
     optimizer.build(weights)
     size = sum(math.prod(x.shape) * np.dtype(x.dtype).itemsize for x in optimizer.variables)
     if keras.config.backend() == "tensorflow":
-        grads = _tf_gradients(problem)
+        grads = _tf_gradients(load)
         stepper = _tf_stepper(lambda grads: optimizer.apply(grads, weights), grads, mode == "xla")
     elif keras.config.backend() == "jax":
         state = ([x.value for x in weights], [x.value for x in optimizer.variables])
         stepper = _jax_stepper(
             lambda state, grads: optimizer.stateless_apply(state[1], grads, state[0]),
             state,
-            problem,
+            load,
         )
     else:
-        grads = [keras.ops.convert_to_tensor(g) for g in problem.gradients]
+        grads = [keras.ops.convert_to_tensor(g) for g in load.gradients]
         stepper = _torch_stepper(lambda: optimizer.apply(grads, weights))
     return dataclasses.replace(stepper, state_bytes=lambda: size)
 
 
-def with_optax(name: str, arguments: dict[str, Any], problem: Problem) -> Stepper | None:
+def with_optax(name: str, arguments: dict[str, Any], load: Load) -> Stepper | None:
     """Step an optax optimizer under `jax.jit`, if JAX has the same kind of device."""
     import jax
     import optax
@@ -80,7 +69,7 @@ def with_optax(name: str, arguments: dict[str, Any], problem: Problem) -> Steppe
     if jax.default_backend() != device():
         return None
     optimizer = getattr(optax, name)(0.001, **arguments)
-    weights = [jax.numpy.ones(shape) for shape in problem.shapes]
+    weights = [jax.numpy.ones(shape) for shape in load.shapes]
     slots = optimizer.init(weights)
     size = sum(x.nbytes for x in jax.tree.leaves(slots))
 
@@ -88,11 +77,11 @@ def with_optax(name: str, arguments: dict[str, Any], problem: Problem) -> Steppe
         updates, slots = optimizer.update(grads, state[1], state[0])
         return optax.apply_updates(state[0], updates), slots
 
-    stepper = _jax_stepper(update, (weights, slots), problem)
+    stepper = _jax_stepper(update, (weights, slots), load)
     return dataclasses.replace(stepper, state_bytes=lambda: size)
 
 
-def with_torch(name: str, arguments: dict[str, Any], problem: Problem) -> Stepper | None:
+def with_torch(name: str, arguments: dict[str, Any], load: Load) -> Stepper | None:
     """Step a `torch.optim` optimizer, if it has the requested form on this kind of device."""
     import torch
 
@@ -102,8 +91,8 @@ def with_torch(name: str, arguments: dict[str, Any], problem: Problem) -> Steppe
         arguments.get("fused") and name not in fusable
     ):
         return None
-    weights = [torch.ones(shape, device=place) for shape in problem.shapes]
-    for weight, gradient in zip(weights, problem.gradients, strict=True):
+    weights = [torch.ones(shape, device=place) for shape in load.shapes]
+    for weight, gradient in zip(weights, load.gradients, strict=True):
         weight.grad = torch.from_numpy(gradient).to(place)
     optimizer = getattr(torch.optim, name)(weights, lr=0.001, **arguments)
     return dataclasses.replace(
@@ -112,18 +101,18 @@ def with_torch(name: str, arguments: dict[str, Any], problem: Problem) -> Steppe
     )
 
 
-def copier(problem: Problem) -> Stepper:
+def copier(load: Load) -> Stepper:
     """Copy the gradients into arrays that exist, negated so that no compiler can skip the work."""
     if keras.config.backend() == "jax":
-        targets = [keras.ops.ones(shape) for shape in problem.shapes]
-        return _jax_stepper(lambda _, sources: [-x for x in sources], targets, problem)
-    sources = [keras.ops.convert_to_tensor(g) for g in problem.gradients]
+        targets = [keras.ops.ones(shape) for shape in load.shapes]
+        return _jax_stepper(lambda _, sources: [-x for x in sources], targets, load)
+    sources = [keras.ops.convert_to_tensor(g) for g in load.gradients]
     if keras.config.backend() == "torch":
         import torch
 
         pairs = [(x, x.clone()) for x in sources]
         return _torch_stepper(lambda: [torch.neg(source, out=x) for source, x in pairs])
-    targets = [keras.Variable("ones", shape, "float32") for shape in problem.shapes]
+    targets = [keras.Variable("ones", shape, "float32") for shape in load.shapes]
 
     def copy(sources: list[Any]) -> None:
         for target, source in zip(targets, sources, strict=True):
@@ -132,13 +121,13 @@ def copier(problem: Problem) -> Stepper:
     return _tf_stepper(copy, sources, jit=True)
 
 
-def _tf_gradients(problem: Problem) -> list[Any]:
+def _tf_gradients(load: Load) -> list[Any]:
     import tensorflow as tf
 
-    grads = [tf.identity(g) for g in problem.gradients]
-    if problem.rows is None:
+    grads = [tf.identity(g) for g in load.gradients]
+    if load.rows is None:
         return grads
-    return [tf.IndexedSlices(grads[0], tf.identity(problem.rows), tf.constant(problem.shapes[0]))]
+    return [tf.IndexedSlices(grads[0], tf.identity(load.rows), tf.constant(load.shapes[0]))]
 
 
 def _tf_stepper(update: Callable[[Any], None], grads: list[Any], jit: bool) -> Stepper:
@@ -154,21 +143,20 @@ def _tf_stepper(update: Callable[[Any], None], grads: list[Any], jit: bool) -> S
             tf.test.experimental.sync_devices()
 
     def peak() -> float:
+        if place == "CPU:0":  # Not every CPU's allocator keeps statistics.
+            return _resident_growth(step)
         tf.config.experimental.reset_memory_stats(place)
         before = tf.config.experimental.get_memory_info(place)["current"]
         step()
-        # Some CPU allocators keep no statistics, and report that nothing is in use.
-        return (
-            tf.config.experimental.get_memory_info(place)["peak"] - before if before else math.nan
-        )
+        return tf.config.experimental.get_memory_info(place)["peak"] - before
 
     return Stepper(step, peak_bytes=peak)
 
 
-def _jax_stepper(update: Callable[[Any, Any], Any], state: Any, problem: Problem) -> Stepper:
+def _jax_stepper(update: Callable[[Any, Any], Any], state: Any, load: Load) -> Stepper:
     import jax
 
-    grads = [jax.numpy.asarray(g) for g in problem.gradients]
+    grads = [jax.numpy.asarray(g) for g in load.gradients]
     function = jax.jit(update, donate_argnums=0, keep_unused=True)
     compiled = functools.cache(lambda: function.lower(state, grads).compile())
 

@@ -14,13 +14,13 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_ssm.callbacks.probe import Counts, Probe
 from keras_ssm.experiments import records, sweeps
 from keras_ssm.experiments.settings import fingerprint, plain
 from keras_ssm.experiments.study import measures, training
 from keras_ssm.experiments.study.contenders import OURS, Contender
 from keras_ssm.experiments.study.sheets import Run, Sheet
 from keras_ssm.experiments.study.training import Arrays, Trainer
-from keras_ssm.probe import Counts
 
 SWEEP_SEEDS, TEST_SEEDS = range(3), range(10, 15)
 _WATCHED_EVERY = 20  # Counting what the switch drops in every step would double the time.
@@ -132,7 +132,7 @@ class Trials:
     @functools.cached_property
     def _watched(self) -> tuple[Callable[..., Any], Any]:
         optimizer = self._built(0)
-        return self._compile(optimizer), optimizer.watch()
+        return self._compile(optimizer), Probe(optimizer)
 
     def _scored(self, optimizer: Any, weights: Arrays, state: Arrays) -> Arrays:
         """Return the weights, or the average x that a schedule-free method is meant to be used at.

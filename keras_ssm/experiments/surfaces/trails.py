@@ -7,6 +7,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from keras_ssm.callbacks.probe import Probe
 from keras_ssm.engine import Composed
 from keras_ssm.experiments import limits
 from keras_ssm.experiments.surfaces.functions import Surface
@@ -27,7 +28,7 @@ def trace(surface: Surface, optimizer: keras.Optimizer, steps: int) -> Trail:
     weights = [
         keras.Variable(x, dtype="float32", name=n) for n, x in zip("xy", surface.start, strict=True)
     ]
-    probe = optimizer.watch() if isinstance(optimizer, Composed) and optimizer.switch else None
+    probe = Probe(optimizer) if isinstance(optimizer, Composed) and optimizer.switch else None
     points, dropped = [np.array(surface.start)], np.zeros((steps + 1, 2), bool)
     for i in range(steps):
         gradient = surface.gradient(points[-1])

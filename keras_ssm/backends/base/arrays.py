@@ -1,0 +1,79 @@
+"""The few array operations that `keras.ops` lacks, runs slowly, or rounds to float32."""
+
+import abc
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from keras_ssm.backends.base.types import Tensor
+
+Result = TypeVar("Result")
+
+
+class Arrays(abc.ABC):
+    """Pure functions of tensors."""
+
+    sqrt: Callable[[Tensor], Tensor]
+    expm1: Callable[[Tensor], Tensor]
+    maximum: Callable[[Tensor, Tensor], Tensor]
+
+    @abc.abstractmethod
+    def cast(self, x: Any, dtype: str) -> Tensor:
+        """Return a number, tensor or variable as a dense tensor of `dtype`."""
+
+    @abc.abstractmethod
+    def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        """Select from `x` or `y`, of which one may be a Python number."""
+
+    @abc.abstractmethod
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        """Return draws from [0, 1) that two seeds fix. `keras.random` takes no tensor as a seed."""
+
+    @abc.abstractmethod
+    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
+        """Return the sum over all entries of all tensors. Sparse rows must not repeat."""
+
+    def cond(
+        self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]
+    ) -> Result:
+        """Run only one of two functions, which return tensors of the same shapes."""
+        return then() if condition else otherwise()
+
+    def add_product(self, total: Tensor, x: Tensor, y: Tensor, scale: float = 1) -> Tensor:
+        """Return `total + scale * x * y` in one pass, where `total` may be a Python number."""
+        return total + (x * y if scale == 1 else scale * x * y)
+
+    def less(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return a mask for `masked` that holds where `x < y`. It may overwrite `x`."""
+        return x < y
+
+    def at_most(self, x: Tensor, limit: float) -> Tensor:
+        """Return the lesser of `x` and `limit`. It may overwrite `x`."""
+        return self.where(x > limit, limit, x)
+
+    def masked(self, mask: Tensor, x: Tensor) -> Tensor:
+        """Return `x` where `mask` holds, and 0 elsewhere."""
+        return self.where(mask, x, 0.0)
+
+    def divide_all(self, tensors: Sequence[Tensor], divisor: float) -> list[Tensor]:
+        """Return each tensor over `divisor`."""
+        return [x / divisor for x in tensors]
+
+    def clip_all(self, tensors: Sequence[Tensor], limit: float) -> list[Tensor]:
+        """Clip each entry to ±`limit`. NaN stays, which XLA's own clamp does not promise."""
+        return [self.where(x > limit, limit, self.where(x < -limit, -limit, x)) for x in tensors]
+
+    def after(self, anchor: Tensor, value: Tensor) -> Tensor:
+        """Return `value`, telling the compiler to store it only after it has computed `anchor`."""
+        return value
+
+    def whole(self, x: Tensor) -> Tensor:
+        """Return a sharded tensor in a form that every operation accepts."""
+        return x
+
+    def _depend(self, anchor: Tensor, value: Tensor) -> Tensor:
+        # XLA for CPUs copies a buffer twice unless data flow orders its reads before its write.
+        # The condition is never true, and reading one element costs no memory traffic.
+        if 0 in tuple(anchor.shape):
+            return value
+        element = anchor[(0,) * len(anchor.shape)]
+        return self.where((element < 0) & (element > 1), element, value)

@@ -1,0 +1,131 @@
+"""How a step is run: which weights go together, what is compiled, and on which replicas."""
+
+import abc
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, ClassVar, TypeVar
+
+from keras_ssm.backends.base.arrays import Arrays
+from keras_ssm.backends.base.types import Job, Move, Rewrite, Scalars, Tensor, Unit, Variable, wide
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Group = tuple[list[Unit], list[Tensor]]
+
+
+class Runner(abc.ABC):
+    """Runs the steps of one optimizer, and keeps what it has prepared for them.
+
+    Attributes:
+        joins: Whether `groups` may join weights.
+        xla: Whether the user allows XLA in a step that they did not compile.
+    """
+
+    arrays: ClassVar[Arrays]
+    joins: ClassVar[bool] = False
+    xla = True
+
+    # Gradients
+
+    @abc.abstractmethod
+    def gradient(self, gradient: Any, weight: Variable, keep_rows: bool) -> Tensor:
+        """Return a gradient in the wide dtype: dense, or if `keep_rows` perhaps sparse."""
+
+    def is_rows(self, gradient: Tensor) -> bool:
+        """Whether a result of `gradient` is sparse."""
+        return False
+
+    def on_values(
+        self, function: Callable[[list[Tensor]], list[Tensor]], grads: list[Tensor]
+    ) -> list[Tensor]:
+        """Apply `function`, which knows dense tensors only, to the results of `gradient`."""
+        return function(grads)
+
+    # One weight
+
+    def descend(
+        self, move: Move, weight: Variable, slots: Sequence[Variable], gradient: Tensor
+    ) -> None:
+        """Take one weight's step."""
+
+        def advance(weight: Tensor, *others: Tensor) -> list[Tensor]:
+            change, *new = move.change(weight, *others)
+            weight -= change
+            pairs = zip(new, move.late, strict=True)
+            return [weight, *(self.arrays.after(weight, x) if late else x for x, late in pairs)]
+
+        self.rewrite(advance, [weight, *slots], [gradient], move.elementwise)
+
+    def rewrite(
+        self,
+        function: Rewrite,
+        variables: Sequence[Variable],
+        inputs: Sequence[Tensor] = (),
+        elementwise: bool = True,
+    ) -> None:
+        """Set `variables` to `function(*variables, *inputs)`, computed in the wide dtype.
+
+        `function` may overwrite its first argument.
+        """
+        dtype = wide(variables[0].dtype)
+        values = function(*(self.arrays.cast(x, dtype) for x in (*variables, *inputs)))
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(self.arrays.cast(value, variable.dtype))
+
+    def reusable(self, function: Rewrite) -> Rewrite:
+        """Prepare a pure function for many calls with the same shapes, while a step is traced."""
+        return function
+
+    # Many weights
+
+    def groups(
+        self, units: Sequence[Unit], inputs: Mapping[int, Tensor], joinable: bool
+    ) -> list[Group]:
+        """Sort the units that have an input into groups, of which `run` can take one at a time.
+
+        Args:
+            units: One for each of the optimizer's weights, the same in every call.
+            inputs: A gradient, or None for a job that takes none, by the position of its weight.
+            joinable: Whether several weights may become one unit.
+        """
+        return [([units[i] for i in inputs], list(inputs.values()))]
+
+    def run(
+        self, job: Job, group: Group, scalars: Scalars, key: Hashable, shared: bool = False
+    ) -> Sequence[Tensor]:
+        """Run `job`, compiled if need be. It may return one tensor for each unit.
+
+        Args:
+            key: Equal for jobs with the same code.
+            shared: Whether the job uses its arguments alone, so that optimizers can share it.
+        """
+        return job(*group, scalars) or []
+
+    def when(self, condition: Tensor, action: Callable[[], None], state: list[Variable]) -> None:
+        """Run `action`, which reads and writes `state`, if `condition` holds."""
+        if condition:
+            action()
+
+    def known(self, variable: Variable) -> float | None:
+        """Return a scalar's value, if Python can have it in every step without waiting."""
+        return None
+
+    def counted(self, counter: Variable) -> None:
+        """Note that the step has added 1 to `counter`."""
+        return
+
+    # Replicas
+
+    def on_replicas(
+        self, function: Callable[[list[Tensor]], None], grads: list[Tensor], anchor: Variable
+    ) -> None:
+        """Sum the gradients over replicas, and run `function` beside each copy of `anchor`."""
+        function(grads)
+
+    @staticmethod
+    def on_all_replicas(condition: Tensor) -> Tensor:
+        """Return whether `condition` holds on every replica."""
+        return condition
+
+    @staticmethod
+    def plain(function: Function) -> Function:
+        """Mark a function as free of Python control flow on tensors."""
+        return function

@@ -1,0 +1,40 @@
+"""Array operations on JAX."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import keras
+from jax import numpy as jnp
+
+from keras_ssm.backends.base.arrays import Arrays, Result
+from keras_ssm.backends.base.types import Tensor
+
+
+class JaxArrays(Arrays):
+    sqrt = staticmethod(jnp.sqrt)
+    expm1 = staticmethod(jnp.expm1)
+    maximum = staticmethod(jnp.maximum)
+
+    def cast(self, x: Any, dtype: str) -> Tensor:
+        return jnp.asarray(x.value if isinstance(x, keras.Variable) else x, dtype)
+
+    def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return jnp.where(condition, x, y)
+
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        key = jax.random.fold_in(jax.random.key(stream), count.astype("uint32"))
+        return jax.random.uniform(key, like.shape, like.dtype)
+
+    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
+        return sum(jnp.sum(x * x).astype(dtype) for x in tensors)
+
+    def cond(
+        self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]
+    ) -> Result:
+        if isinstance(condition, jax.core.Tracer):
+            return jax.lax.cond(condition, then, otherwise)
+        return super().cond(condition, then, otherwise)
+
+    def after(self, anchor: Tensor, value: Tensor) -> Tensor:
+        return self._depend(anchor, value) if jax.default_backend() == "cpu" else value

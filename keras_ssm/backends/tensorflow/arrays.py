@@ -1,0 +1,45 @@
+"""Array operations on TensorFlow."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from keras_ssm.backends.base.arrays import Arrays, Result
+from keras_ssm.backends.base.types import Tensor, Variable
+
+
+def native(variable: Variable) -> Variable:
+    """Return the `tf.Variable` behind a Keras variable, and anything else as it is."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+class TensorFlowArrays(Arrays):
+    sqrt = staticmethod(tf.sqrt)
+    expm1 = staticmethod(tf.math.expm1)
+    maximum = staticmethod(tf.maximum)
+
+    def cast(self, x: Any, dtype: str) -> Tensor:
+        return tf.cast(tf.convert_to_tensor(native(x), dtype_hint=dtype), dtype)
+
+    def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        dtype = (x if tf.is_tensor(x) else y).dtype
+        return tf.where(condition, tf.convert_to_tensor(x, dtype), tf.convert_to_tensor(y, dtype))
+
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        seed = tf.stack([stream, tf.cast(count, "int32")])
+        return tf.random.stateless_uniform(like.shape, seed, dtype=like.dtype, alg="philox")
+
+    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
+        values = [x.values if isinstance(x, tf.IndexedSlices) else x for x in tensors]
+        return 2 * tf.add_n([tf.cast(tf.nn.l2_loss(x), dtype) for x in values])
+
+    def cond(
+        self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]
+    ) -> Result:
+        return tf.cond(condition, then, otherwise)
+
+    def after(self, anchor: Tensor, value: Tensor) -> Tensor:
+        fixed = anchor.shape.is_fully_defined() and not tf.config.get_visible_devices("GPU")
+        return self._depend(anchor, value) if fixed else value

@@ -1,0 +1,85 @@
+"""Array operations on torch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import keras
+import torch
+
+from keras_ssm.backends.base.arrays import Arrays
+from keras_ssm.backends.base.types import Tensor
+from keras_ssm.backends.torch.joining import Joined, is_plain, raw
+
+_WORD = (1 << 32) - 1
+
+
+def sharded_like(like: Tensor, whole: Tensor) -> Tensor:
+    """Return this process's part of `whole`, which every process has, in the layout of `like`."""
+    if not hasattr(like, "device_mesh"):
+        return whole
+    shard = torch.distributed.tensor.distribute_tensor
+    return shard(whole, like.device_mesh, like.placements, src_data_rank=None)
+
+
+def _scrambled(x: Tensor) -> Tensor:
+    """Hash 32-bit integers that are held in 64 bits."""
+    for _ in range(2):
+        x = ((x >> 16) ^ x) * 0x45D9F3B & _WORD
+    return (x >> 16) ^ x
+
+
+class TorchArrays(Arrays):
+    sqrt = staticmethod(torch.sqrt)
+    expm1 = staticmethod(torch.expm1)
+    maximum = staticmethod(torch.maximum)
+
+    def cast(self, x: Any, dtype: str) -> Tensor:
+        x = x.read() if isinstance(x, Joined) else raw(x)
+        if not isinstance(x, torch.Tensor):
+            x = keras.ops.convert_to_tensor(x, dtype)
+        return x.to(getattr(torch, dtype))
+
+    def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
+        return torch.where(condition, x, y)
+
+    def uniform(self, like: Tensor, stream: int, count: Tensor) -> Tensor:
+        # To seed a generator, Python would have to wait for `count`.
+        places = torch.arange(like.numel(), device=like.device).view(like.shape)
+        key = _scrambled(_scrambled(count.long() & _WORD) ^ stream)
+        bits = _scrambled(_scrambled(places & _WORD) ^ key)
+        return sharded_like(like, (bits >> 8).to(like.dtype) / (1 << 24))
+
+    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
+        norms = torch._foreach_norm([x.values() if x.is_sparse else x for x in tensors])
+        if not all(map(is_plain, norms)):
+            norms = list(map(self.whole, norms))
+        stacked = self.cast(torch.stack(norms), dtype)
+        return stacked @ stacked
+
+    def add_product(self, total: Tensor, x: Tensor, y: Tensor, scale: float = 1) -> Tensor:
+        total = total if torch.is_tensor(total) else x.new_full((), total)
+        return torch.addcmul(total, x, y, value=scale)
+
+    def at_most(self, x: Tensor, limit: float) -> Tensor:
+        return x.clamp_max_(limit)
+
+    # On a CPU, torch is several times slower on booleans than on a mask of zeros and ones.
+
+    def less(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.lt_(y)
+
+    def masked(self, mask: Tensor, x: Tensor) -> Tensor:
+        return x * mask
+
+    def divide_all(self, tensors: Sequence[Tensor], divisor: float) -> list[Tensor]:
+        return list(torch._foreach_div(tensors, divisor))
+
+    def clip_all(self, tensors: Sequence[Tensor], limit: float) -> list[Tensor]:
+        if not all(map(is_plain, tensors)):
+            return [x.clamp(-limit, limit) for x in tensors]
+        clipped = torch._foreach_clamp_min(tensors, -limit)
+        torch._foreach_clamp_max_(clipped, limit)
+        return list(clipped)
+
+    def whole(self, x: Tensor) -> Tensor:
+        return x.full_tensor() if hasattr(x, "full_tensor") else x

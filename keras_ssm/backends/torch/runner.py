@@ -1,0 +1,149 @@
+"""Running a step on torch."""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from keras_ssm.backends.base.runner import Group, Runner
+from keras_ssm.backends.base.types import Job, Move, Rewrite, Scalars, Tensor, Unit, Variable, wide
+from keras_ssm.backends.torch import joining
+from keras_ssm.backends.torch.arrays import TorchArrays, sharded_like
+from keras_ssm.backends.torch.joining import PIECE, Joined, JoinedUnit, is_plain, raw
+from keras_ssm.compat import internals
+
+
+def _is_direct() -> bool:
+    """Whether operations act at once on the variables themselves."""
+    return not (torch.compiler.is_compiling() or internals.is_stateless())
+
+
+class TorchRunner(Runner):
+    arrays = TorchArrays()
+    joins = True
+
+    def __init__(self) -> None:
+        self._joined: list[JoinedUnit] | None = None
+        # By the id of a variable: how often it had been written, and its value then.
+        self._seen: dict[int, tuple[int, float]] = {}
+
+    def gradient(self, gradient: Any, weight: Variable, keep_rows: bool) -> Tensor:
+        dense = type(gradient) is torch.Tensor and not gradient.is_sparse
+        if dense and gradient.dtype is torch.float32 and weight.dtype != "float64":
+            return gradient
+        gradient = self.arrays.cast(gradient, wide(weight.dtype))
+        if gradient.is_sparse and keep_rows and gradient.sparse_dim() == 1:
+            return gradient.coalesce()
+        return gradient.to_dense() if gradient.is_sparse else gradient
+
+    def is_rows(self, gradient: Tensor) -> bool:
+        return isinstance(gradient, torch.Tensor) and gradient.is_sparse
+
+    def on_values(
+        self, function: Callable[[list[Tensor]], list[Tensor]], grads: list[Tensor]
+    ) -> list[Tensor]:
+        results = function([g.values() if g.is_sparse else g for g in grads])
+        return [
+            torch.sparse_coo_tensor(g.indices(), new, g.shape, check_invariants=False).coalesce()
+            if g.is_sparse
+            else new
+            for g, new in zip(grads, results, strict=True)
+        ]
+
+    def descend(
+        self, move: Move, weight: Variable, slots: Sequence[Variable], gradient: Tensor
+    ) -> None:
+        if not isinstance(weight, Joined):
+            return super().descend(move, weight, slots, gradient)
+        change, *new = move.change(None if move.blind else weight.read(), *slots, gradient.read())
+        weight.subtract(change)
+        _store(slots, new)
+
+    def rewrite(
+        self,
+        function: Rewrite,
+        variables: Sequence[Variable],
+        inputs: Sequence[Tensor] = (),
+        elementwise: bool = True,
+    ) -> None:
+        if internals.is_stateless():
+            dense = [x.to_dense() if isinstance(x, torch.Tensor) else x for x in inputs]
+            return super().rewrite(lambda x, *rest: function(x.clone(), *rest), variables, dense)
+        dtype, count = wide(variables[0].dtype), len(variables)
+        tensors = list(map(raw, (*variables, *inputs)))
+
+        def apply(tensors: Sequence[Tensor]) -> None:
+            _store(tensors[:count], function(*[self.arrays.cast(x, dtype) for x in tensors]))
+
+        if self.is_rows(tensors[-1]):
+            index, gradient = tensors[-1].indices()[0], tensors[-1].values()
+            rows = [x[index] for x in tensors[:count]]
+            apply([*rows, gradient])
+            for target, values in zip(tensors, rows, strict=False):
+                target[index] = values
+        elif elementwise and _splits(tensors):
+            for piece in zip(*(x.view(-1).split(PIECE) for x in tensors), strict=True):
+                apply(piece)
+        elif not elementwise and any(hasattr(x, "device_mesh") for x in tensors):
+            # Decompositions, for one, do not take shards.
+            whole = [self.arrays.whole(x).clone() for x in tensors]
+            apply(whole)
+            _store(tensors[:count], list(map(sharded_like, tensors[:count], whole)))
+        else:
+            apply(tensors)
+
+    def groups(
+        self, units: Sequence[Unit], inputs: Mapping[int, Tensor], joinable: bool
+    ) -> list[Group]:
+        if not (joinable and _is_direct()):
+            return super().groups(units, inputs, joinable)
+        if self._joined is None:
+            self._joined = joining.join(units)
+        chosen: list[Unit] = []
+        left, tensors = dict(inputs), []
+        for unit in self._joined:
+            if all(i in left and (left[i] is None or is_plain(left[i])) for i in unit.members):
+                chosen.append(unit)
+                tensors.append(unit.inputs(list(map(left.pop, unit.members))))
+        return [([*chosen, *(units[i] for i in left)], [*tensors, *left.values()])]
+
+    def run(
+        self, job: Job, group: Group, scalars: Scalars, key: Hashable, shared: bool = False
+    ) -> Sequence[Tensor]:
+        with torch.no_grad():
+            return super().run(job, group, scalars, key)
+
+    def known(self, variable: Variable) -> float | None:
+        if not _is_direct():
+            return None
+        tensor = raw(variable)
+        writes, seen = internals.torch_writes(tensor), self._seen.get(id(variable))
+        if seen is None or seen[0] != writes:
+            seen = self._seen[id(variable)] = (writes, self.arrays.whole(tensor).item())
+        return seen[1]
+
+    def counted(self, counter: Variable) -> None:
+        if _is_direct() and (seen := self._seen.get(id(counter))):
+            writes = internals.torch_writes(raw(counter))
+            if writes == seen[0] + 1:
+                self._seen[id(counter)] = (writes, seen[1] + 1)
+
+
+def _store(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    # A rule may pass one slot's old value on to another slot.
+    changes = [
+        (target, new.clone() if any(new is old for old in targets) else new)
+        for target, new in zip(targets, values, strict=True)
+        if new is not target
+    ]
+    for target, new in changes:
+        target.copy_(new)
+
+
+def _splits(tensors: Sequence[Tensor]) -> bool:
+    """Whether the tensors are large, plain CPU arrays that no compiler is tracing."""
+    return (
+        all(is_plain(x) and x.is_cpu and x.is_contiguous() for x in tensors)
+        and tensors[0].numel() > PIECE
+        and not torch.compiler.is_compiling()
+    )

@@ -1,0 +1,133 @@
+"""Every use of a private name of Keras, TensorFlow or torch. tests/test_internals.py pins them."""
+
+import contextlib
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+from keras.src.backend.common.stateless_scope import in_stateless_scope
+
+# The methods through which `SwapEMAWeights` acts on one optimizer.
+EMA_SWAPS = ("_tf_swap_variables", "_backend_swap_variables")
+EMA_FINALIZERS = ("_tf_finalize_ema_values", "_backend_finalize_ema_values")
+
+
+def is_stateless() -> bool:
+    """Whether assignments go to a `keras.StatelessScope` instead of the variables."""
+    return bool(in_stateless_scope())
+
+
+def is_detached(variable: keras.Variable) -> bool:
+    """Whether JAX's `fit` holds the variable's value, so that reads fail and writes are lost."""
+    return variable._value is None and not is_stateless()
+
+
+def given_rate(optimizer: keras.Optimizer) -> Any:
+    """Return the variable, schedule or function behind `learning_rate`."""
+    return optimizer._learning_rate
+
+
+def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[Any], re.Pattern[str] | None]:
+    """Return the keys of the variables, and the pattern of the names, that do not decay."""
+    variables: set[Any] = getattr(optimizer, "_exclude_from_weight_decay", set())
+    return variables, getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+
+
+def refuse_tf_keras(attribute: str) -> None:
+    """Raise if `attribute` is the first that Keras 2's `compile` asks an optimizer for."""
+    if attribute == "_weights":
+        raise ValueError(
+            "keras_ssm needs Keras 3, and this model is from Keras 2 (`tf_keras`). Build it with "
+            "`import keras`, and leave TF_USE_LEGACY_KERAS unset."
+        )
+
+
+def torch_writes(tensor: Any) -> int:
+    """Return how often a torch tensor has been changed in place."""
+    return tensor._version
+
+
+def tensorflow_op_callbacks() -> list[Any]:
+    """Return this thread's hooks on every op, such as that of `enable_check_numerics`."""
+    from tensorflow.python.eager import context
+
+    return context.context().op_callbacks
+
+
+@contextlib.contextmanager
+def without_tensorflow_op_callbacks() -> Iterator[None]:
+    """Suspend those hooks. A rule may compare with an infinity, which they take for a fault."""
+    hooks = tensorflow_op_callbacks()
+    suspended, hooks[:] = hooks[:], []
+    try:
+        yield
+    finally:
+        hooks[:] = suspended
+
+
+class Optimizer(keras.optimizers.Optimizer):
+    """Keras's optimizer, with the private parts that the engine needs under names of our own."""
+
+    def _advance(self, grads: list[Any], variables: list[Any]) -> None:
+        """Accumulate, clip, decay, update and average. Keras's `apply` does the rest."""
+        raise NotImplementedError
+
+    def _checkpoint_children(self) -> dict[str, Any]:
+        """Return what `tf.train.Checkpoint` saves, by name."""
+        raise NotImplementedError
+
+    def _checkpoint_is_foreign(self) -> None:
+        """React to a `tf.train.Checkpoint` of one of Keras's own optimizers."""
+        raise NotImplementedError
+
+    def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        self._advance(list(grads), list(variables))
+
+    def _index(self, variable: Any) -> int:
+        return self._get_variable_index(variable)
+
+    def _clip(self, grads: list[Any]) -> list[Any]:
+        return self._clip_gradients(grads)
+
+    def _decays(self, variable: Any) -> bool:
+        return self._use_weight_decay(variable)
+
+    def _built_on(self) -> list[Any]:
+        return list(self._trainable_variables)
+
+    def _batches(self) -> keras.Variable:
+        """Return the count of calls to `apply`, which is the clock of schedules."""
+        return self._iterations
+
+    def _rate_variable(self) -> keras.Variable | None:
+        """Return the learning rate's variable, or None for a schedule or a function."""
+        return self._learning_rate if isinstance(self._learning_rate, keras.Variable) else None
+
+    def _keras_slots(self) -> dict[str, list[keras.Variable | None]]:
+        """Return the slots that Keras's `build` made, in the order in which it made them."""
+        slots = {}
+        if self.use_ema:
+            slots["average"] = list(self._model_variables_moving_average)
+        if self.gradient_accumulation_steps:
+            slots["gradient_accumulator"] = list(self._accumulated_gradients)
+        return slots
+
+    def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        children = self._checkpoint_children()
+        if save_type == "checkpoint":
+            return children
+        return {name: x for name, x in children.items() if isinstance(x, keras.Variable)}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        if cached_dependencies is None:  # Attribute tracking asks, not a restore.
+            return super()._lookup_dependency(name)
+        if name == "_variables":
+            self._checkpoint_is_foreign()
+        # TensorFlow defers the entries that find no variable, until the manifest has been read.
+        return cached_dependencies.get(name) if name == "manifest" else None
+
+    def _restore_deferred(self, variables: Mapping[str, keras.Variable]) -> None:
+        """Fill variables from the `tf.train.Checkpoint` that was restored last."""
+        for name, variable in variables.items():
+            self._handle_deferred_dependencies(name, variable)

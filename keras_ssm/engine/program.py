@@ -1,0 +1,164 @@
+"""The parts of a step that a backend may compile. They use nothing but their arguments."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+
+import keras
+
+from keras_ssm.backends import Tensor, arrays
+from keras_ssm.backends.base.runner import Runner
+from keras_ssm.backends.base.types import Move, Rewrite, Scalars, Traits, Unit
+from keras_ssm.rules.first import moving_mean
+from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE, Formula
+from keras_ssm.rules.step import Step
+
+# The scalars of a step besides the live settings. The last two may be absent.
+RATE, COUNT, DECAY, SQUARES = "learning_rate", "iteration", "weight decay", "sum of squares"
+Units = Sequence[Unit]
+
+
+@dataclasses.dataclass(frozen=True)
+class Constants:
+    """All that a compiled step holds as constants. The formula's live settings are blank."""
+
+    formula: Formula
+    lazy: bool
+    ema_momentum: float | None
+    ema_period: int | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """The jobs of one update.
+
+    Attributes:
+        known: The scalars whose values Python has, as in `Step.known`.
+    """
+
+    constants: Constants
+    runner: Runner
+    known: Mapping[str, float]
+
+    def step(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
+        """Decay the weights and apply the formula."""
+        plans = self.plans(scalars, grads)
+        for unit, gradient in zip(units, grads, strict=True):
+            plan = plans(unit.traits.dtype)
+            decays = unit.traits.decays and DECAY in scalars
+            if decays and self.runner.is_rows(gradient) and not self.constants.lazy:
+                self.runner.rewrite(plan.decayed, [unit.weight])
+                decays = False
+            slots = [unit.slots[name] for name in unit.traits.slots]
+            self.runner.descend(plan.move(unit, decays, gradient), unit.weight, slots, gradient)
+
+    def decay(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
+        """Decay the weights, for a subclass that takes the step itself."""
+        for unit in units:
+            if unit.traits.decays:
+                self.runner.rewrite(Plan(self, scalars, unit.traits.dtype).decayed, [unit.weight])
+
+    def accumulate(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
+        for unit, gradient in zip(units, grads, strict=True):
+            self.runner.rewrite(lambda total, x: [total + x], [unit.slots[ACCUMULATOR]], [gradient])
+
+    def clear(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
+        """Empty the accumulators."""
+        for unit in units:
+            self.runner.rewrite(lambda x: [keras.ops.zeros_like(x)], [unit.slots[ACCUMULATOR]])
+
+    def average(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
+        """Move the averages of `use_ema`, and write them to the weights when that is due."""
+        count, period = scalars[COUNT], self.constants.ema_period
+        later = count > 1
+        due = period and count % period == 0
+
+        def average(mean: Tensor, weight: Tensor) -> list[Tensor]:
+            moved = moving_mean(mean, weight, self.constants.ema_momentum or 0.0)
+            mean = arrays.where(later, moved, weight)
+            return [mean, arrays.where(due, mean, weight)] if period else [mean]
+
+        for unit in units:
+            pair = [unit.slots[AVERAGE], unit.weight]
+            self.runner.rewrite(average, *((pair, []) if period else (pair[:1], pair[1:])))
+
+    def plans(self, scalars: Scalars, grads: Sequence[Tensor]) -> Callable[[str], "Plan"]:
+        """Return the plan for each dtype. Unless `scalars` has their squares, `grads` are all."""
+        scalars = self.with_squares(scalars, grads)
+        made: dict[str, Plan] = {}
+        return lambda dtype: made.get(dtype) or made.setdefault(dtype, Plan(self, scalars, dtype))
+
+    def guarded(self, unit: Unit, gradient: Tensor, scalars: Scalars) -> Tensor:
+        """Apply the guard alone, for a subclass that takes the step itself."""
+        if SQUARES not in scalars:
+            return gradient
+        plan, weight = Plan(self, scalars, unit.traits.dtype), unit.weight
+        step = plan.step(unit.traits, arrays.cast(weight, unit.traits.dtype))
+        return plan.guarded(self.runner.gradient(gradient, weight, keep_rows=False), step)
+
+    def is_guarded(self, scalars: Scalars) -> bool:
+        guard = self.constants.formula.guard
+        return bool(guard and guard.bind(scalars).may_guard(Step(None, None, known=self.known)))
+
+    def with_squares(self, scalars: Scalars, grads: Sequence[Tensor]) -> Scalars:
+        """Add the sum of the squares of `grads`, if the guard needs it."""
+        if SQUARES in scalars or not self.is_guarded(scalars):
+            return scalars
+        return {**scalars, SQUARES: arrays.sum_of_squares(grads, keras.ops.dtype(scalars[RATE]))}
+
+
+class Plan:
+    """The formula with the scalars of one update, for weights of one dtype."""
+
+    def __init__(self, program: Program, scalars: Scalars, dtype: str) -> None:
+        values = {name: arrays.cast(value, dtype) for name, value in scalars.items()}
+        self._constants, self._runner = program.constants, program.runner
+        self.formula = self._constants.formula.bind(values)
+        number = program.known.get(COUNT, scalars[COUNT])
+        step = Step(values[RATE], values[COUNT], known=program.known, number=number)
+        self._decay = step.rate * values[DECAY] if DECAY in values else None
+        self._step, self._squares = step, values.get(SQUARES)
+        self._shared: dict[Traits, Rewrite] = {}
+
+    def step(self, traits: Traits, weight: Tensor) -> Step:
+        """Return what the rules see of one weight."""
+        if not self._constants.formula.promises.reads_weight:
+            weight = None
+        return dataclasses.replace(self._step, index=traits.index, form=traits.form, weight=weight)
+
+    def guarded(self, gradient: Tensor, step: Step) -> Tensor:
+        """Return the gradient that the formula gets."""
+        guard = None if self._squares is None else self.formula.guard
+        return guard.guarded(gradient, self._squares, step) if guard else gradient
+
+    def move(self, unit: Unit, decays: bool, gradient: Tensor) -> Move:
+        """Return the step of one unit, for its backend to take."""
+        promises, lazy = self._constants.formula.promises, self._constants.lazy
+        change: Rewrite = functools.partial(self._change, unit, decays)
+        if len(unit.members) == 1 and not self._runner.is_rows(gradient):
+            change = self._shared.setdefault(unit.traits, self._runner.reusable(change))
+        return Move(
+            change,
+            late=tuple(name in promises.late for name in unit.traits.slots),
+            elementwise=promises.elementwise and not lazy,
+            blind=not (decays or promises.reads_weight),
+            linear=promises.linear and not decays,
+        )
+
+    def decayed(self, weight: Tensor) -> list[Tensor]:
+        weight -= self._decay * weight
+        return [weight]
+
+    def _change(self, unit: Unit, decays: bool, weight: Tensor, *tensors: Tensor) -> list[Tensor]:
+        *slots, gradient = tensors
+        state = dict(zip(unit.traits.slots, slots, strict=True))
+        step = self.step(unit.traits, weight)
+        change, new = self.formula(state, self.guarded(gradient, step), step)
+        if decays:
+            change = arrays.add_product(change, self._decay, weight)
+        results = [change, *(new[name] for name in state)]
+        if self._constants.lazy:
+            touched = unit.touched(gradient)
+            pairs = zip(results, (0.0, *slots), strict=True)
+            return [arrays.where(touched, moved, resting) for moved, resting in pairs]
+        return results

@@ -1,0 +1,130 @@
+"""A gradient's path: sum over replicas, accumulate, clip, step and average.
+
+Keras's own path clips before it sums over replicas, cannot accumulate on several, and averages
+weights on every micro-batch. This one sums first and then acts as one device.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Protocol
+
+import keras
+
+from keras_ssm.backends import Tensor, Variable, arrays, is_trained
+from keras_ssm.backends.base.runner import Group
+from keras_ssm.backends.base.types import Scalars, Unit
+from keras_ssm.engine.program import COUNT, DECAY, RATE, Program
+from keras_ssm.rules.formula import ACCUMULATOR
+
+# By the position of the weight.
+Gradients = Mapping[int, Tensor]
+
+
+class Observer(Protocol):
+    """Sees each update just before it is applied."""
+
+    def prepare(self, units: Sequence[Unit]) -> None:
+        """Called outside any branch or replica, with one unit for each weight."""
+
+    def observe(self, program: Program, groups: Sequence[Group], scalars: Scalars) -> None:
+        """Called with the gradients that the step will use."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Update:
+    """One call of `apply`, with all that the optimizer hands over for it.
+
+    Attributes:
+        units: One for each of the optimizer's weights.
+        scalars: Reads the scalars of the step, on the replica that calls it.
+        state: Returns every variable that a step may write.
+        clip: Clips dense gradients, if the user asked for that.
+        own_step: The `update_step` of a subclass that overrides it.
+    """
+
+    program: Program
+    units: Sequence[Unit]
+    scalars: Callable[[], Scalars]
+    state: Callable[[], list[Variable]]
+    clip: Callable[[list[Tensor]], list[Tensor]] | None = None
+    own_step: Callable[[Tensor, Variable, Tensor], None] | None = None
+    observer: Observer | None = None
+
+    def apply(self, grads: Gradients, period: int | None, last: Callable[[], Tensor]) -> None:
+        """Take a step, or with a `period`, accumulate until `last` says that it is over."""
+
+        def on_one(summed: list[Tensor]) -> None:
+            local = dict(zip(grads, summed, strict=True))
+            self._accumulate(local, period, last()) if period else self._update(local)
+
+        if self.observer:
+            self.observer.prepare(self.units)
+        self.program.runner.on_replicas(on_one, list(grads.values()), self.units[0].weight)
+
+    def step(self, grads: Gradients, scalars: Scalars) -> None:
+        """Apply the formula."""
+        self._run("step", self._groups(grads), scalars)
+
+    def _accumulate(self, grads: Gradients, period: int, last: Tensor) -> None:
+        self._run("accumulate", self._groups(grads), {})
+
+        def update() -> None:
+            totals = {i: self.units[i].slots[ACCUMULATOR] for i in self._trained}
+            sums = [arrays.cast(total, total.dtype) for total in totals.values()]
+            means = dict(zip(totals, arrays.divide_all(sums, period), strict=True))
+            self._update(means, absent=[i for i in totals if i not in grads])
+            self._run("clear", self._everything(), {})
+
+        self.program.runner.when(last, update, self.state())
+
+    def _update(self, grads: Gradients, absent: Sequence[int] = ()) -> None:
+        """Take one step. `grads` also covers `absent`, whose last micro-batch gave None."""
+        program, runner, scalars = self.program, self.program.runner, self.scalars()
+        tensors = list(grads.values())
+        rows = any(map(runner.is_rows, tensors))
+        if self.clip or (rows and program.is_guarded(scalars)):
+            tensors = runner.on_values(self.clip or list, tensors)
+        grads = dict(zip(grads, tensors, strict=True))
+        earlier = {i: grads.pop(i) for i in absent}
+        groups = self._groups(grads)
+        if absent or len(groups) > 1 or self.observer or self.own_step or runner.joins:
+            scalars = program.with_squares(scalars, tensors)
+        if self.observer:
+            self.observer.observe(program, groups, scalars)
+        self._step(grads, groups, scalars)
+        for i, gradient in earlier.items():
+            step = functools.partial(
+                self._step, {i: gradient}, self._groups({i: gradient}), scalars
+            )
+            runner.when(keras.ops.any(gradient != 0), step, self.state())
+        if program.constants.ema_momentum is not None:
+            self._run("average", self._everything(), {COUNT: scalars[COUNT]})
+
+    def _step(self, grads: Gradients, groups: Sequence[Group], scalars: Scalars) -> None:
+        if not self.own_step:
+            return self._run("step", groups, scalars)
+        grads = {i: self.program.guarded(self.units[i], x, scalars) for i, x in grads.items()}
+        if DECAY in scalars:
+            self._run("decay", groups, scalars)
+        for i, gradient in grads.items():
+            self.own_step(gradient, self.units[i].weight, scalars[RATE])
+
+    @property
+    def _trained(self) -> list[int]:
+        return [i for i, unit in enumerate(self.units) if is_trained(unit.weight)]
+
+    def _everything(self) -> list[Group]:
+        return self._groups(dict.fromkeys(self._trained))
+
+    def _groups(self, inputs: Gradients) -> list[Group]:
+        promises = self.program.constants.formula.promises
+        joinable = promises.elementwise and not promises.indexed
+        return self.program.runner.groups(self.units, inputs, joinable)
+
+    def _run(self, name: str, groups: Sequence[Group], scalars: Scalars) -> None:
+        program = self.program
+        shared = program.constants.formula.promises.built_in
+        key = (name, program.constants, *program.known) if shared else name
+        for group in groups:
+            program.runner.run(getattr(program, name), group, scalars, key, shared)
