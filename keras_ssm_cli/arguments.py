@@ -3,28 +3,18 @@
 import argparse
 from pathlib import Path
 
+# In the order in which `verify` runs them: first what is least known and tells most.
 EXPERIMENTS = (
-    "rosenbrock",
-    "mnist",
-    "thresholds",
-    "cifar10-resnet",
-    "cifar10-densenet",
-    "cifar100",
+    *("cifar10-resnet", "thresholds", "cifar100", "cifar10-densenet"),
+    *("mnist", "rosenbrock"),
 )
+PAPER_DATA = ("mnist", "cifar10", "cifar100")
+STAGES = ("check", "speed", "paper")
 SURFACES = ("rosenbrock", "beale", "saddle", "ravine")
 WORKLOADS = ("regression", "cnn", "transformer", "fine-tuning", "resnet")
 SIZES = (
-    *(
-        "resnet20",
-        "25m",
-        "250m",
-        "fit",
-        "1000-variables",
-        "mobilenet",
-        "densenet121",
-        "transformer",
-    ),
-    *("fit-mobilenet", "fit-transformer", "rows-1k", "rows-100k", "rows-1k-of-10m"),
+    *("resnet20", "25m", "250m", "fit", "1000-variables", "mobilenet", "densenet121"),
+    *("transformer", "fit-mobilenet", "fit-transformer", "rows-1k", "rows-100k", "rows-1k-of-10m"),
 )
 TIMED = (
     *("ssm", "ssm-clipped", "ssm-unguarded", "ssm-gradient", "ssm-secant", "ssm-lazy", "adam-lazy"),
@@ -52,26 +42,32 @@ def _rate(text: str) -> float:
     raise argparse.ArgumentTypeError(f"must be a number above 0, not {text!r}")
 
 
+def _share(text: str) -> float:
+    if _rate(text) > 1:
+        raise argparse.ArgumentTypeError(f"must be at most 1, not {text!r}")
+    return float(text)
+
+
 def parser() -> argparse.ArgumentParser:
     """Return the parser of all commands."""
     top = argparse.ArgumentParser(prog="keras-ssm", description="See whether SSM helps.")
     top.add_argument("--version", action="store_true", help="show the version and exit")
     commands = top.add_subparsers(dest="command", metavar="COMMAND")
-
-    def command(name: str, text: str) -> argparse.ArgumentParser:
+    for name, text, define in (
+        ("compare", "train one model with several optimizers", _compare),
+        ("reproduce", "rerun an experiment of the SSM paper", _reproduce),
+        ("study", "measure how much tuning each optimizer needs; takes hours", _study),
+        ("surface", "draw the paths of optimizers on a function of two variables", _surface),
+        ("speed", "time one update beside Keras, optax and torch.optim", _speed),
+        ("verify", "check, time and race the optimizers on a GPU", _verify),
+    ):
         sub = commands.add_parser(name, help=text, description=f"{text[0].upper()}{text[1:]}.")
         sub.add_argument("--out", type=Path, metavar="DIR", help="default: a folder in results/")
-        return sub
+        define(sub)
+    return top
 
-    def training(sub: argparse.ArgumentParser, epochs: str, seeds: int) -> None:
-        add = sub.add_argument
-        add("--epochs", type=_count, metavar="N", help=f"default: {epochs}")
-        add("--seeds", type=_count, default=seeds, metavar="N", help=f"runs each, default: {seeds}")
-        add("--train-size", type=_count, metavar="N", help="train on only N examples")
-        add("--test-size", type=_count, metavar="N", help="score on only N examples")
-        add("--mixed-precision", action="store_true", help="use mixed_float16, for GPUs")
 
-    sub = command("compare", "train one model with several optimizers")
+def _compare(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument
     add(
         "--optimizers",
@@ -121,22 +117,28 @@ def parser() -> argparse.ArgumentParser:
         action=argparse.BooleanOptionalAction,
         help="pad, crop and flip (default: for cifar10 and cifar100 only)",
     )
-    training(sub, epochs="6, and up to 40 for a small table", seeds=2)
+    add("--epochs", type=_count, metavar="N", help="default: 6, and up to 40 for a small table")
+    _effort(sub, seeds=2)
 
-    sub = command("reproduce", "rerun an experiment of the SSM paper")
-    sub.add_argument("name", choices=EXPERIMENTS)
-    sub.add_argument("--data", help=f"{_DATA} (default: the paper's, from tensorflow-datasets)")
-    sub.add_argument(
+
+def _reproduce(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    add("name", choices=EXPERIMENTS)
+    add("--data", help=f"{_DATA} (default: the paper's, from tensorflow-datasets)")
+    add(
         "--optimizers",
         nargs="+",
         default=[],
         metavar="NAME",
         help="as for compare, or ssm.from_paper; momentum:learning_rate=0.02 starts the "
-        "protocol's schedule at that rate (default: the paper's two, ssm and sgd)",
+        "protocol's schedule at that rate (default: the experiment's own)",
     )
-    training(sub, epochs="the paper's; another number scales the schedule", seeds=1)
+    add("--epochs", type=_count, metavar="N", help="default: the paper's; scales the schedule")
+    _effort(sub, seeds=1)
 
-    add = command("study", "measure how much tuning each optimizer needs; takes hours").add_argument
+
+def _study(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
     add(
         "--workloads",
         nargs="+",
@@ -163,7 +165,8 @@ def parser() -> argparse.ArgumentParser:
         help="WordNet 3.0's data.noun (default: %(default)s, from Debian's wordnet-base)",
     )
 
-    sub = command("surface", "draw the paths of optimizers on a function of two variables")
+
+def _surface(sub: argparse.ArgumentParser) -> None:
     add = sub.add_argument
     add("name", choices=SURFACES)
     add(
@@ -180,7 +183,9 @@ def parser() -> argparse.ArgumentParser:
     add("--learning-rate", type=_rate, metavar="RATE", help="default: the surface's own")
     add("--gif", action="store_true", help="also write an animation")
 
-    add = command("speed", "time one update beside Keras, optax and torch.optim").add_argument
+
+def _speed(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
     add(
         "--sizes",
         nargs="+",
@@ -199,4 +204,29 @@ def parser() -> argparse.ArgumentParser:
     )
     add("--rounds", type=_count, default=15, metavar="N", help="default: 15")
     add("--keras-only", action="store_true", help="leave out optax and torch.optim")
-    return top
+
+
+def _verify(sub: argparse.ArgumentParser) -> None:
+    add = sub.add_argument
+    for flag, choices, default, what in (
+        ("--stages", STAGES, STAGES, "what to run"),
+        ("--sizes", SIZES, ("resnet20", "25m", "fit"), "what to time"),
+        ("--experiments", EXPERIMENTS, EXPERIMENTS, "what to rerun of the paper, in order"),
+    ):
+        text = f"{what} (default: {' '.join(default)})"
+        add(flag, nargs="+", choices=choices, default=default, metavar="NAME", help=text)
+    add("--rounds", type=_count, default=15, metavar="N", help="of timing, default: 15")
+    add("--length", type=_share, default=1.0, metavar="SHARE", help="of the epochs, default: 1")
+    for name in PAPER_DATA:
+        text = "an .npz file or a folder (default: from tensorflow-datasets)"
+        add(f"--{name}", default=name, metavar="DATA", help=text)
+    _effort(sub, seeds=1)
+    add("--cpu", action="store_true", help="run even if the backend finds no GPU")
+
+
+def _effort(sub: argparse.ArgumentParser, seeds: int) -> None:
+    add = sub.add_argument
+    add("--seeds", type=_count, default=seeds, metavar="N", help=f"runs each, default: {seeds}")
+    add("--train-size", type=_count, metavar="N", help="train on only N examples")
+    add("--test-size", type=_count, metavar="N", help="score on only N examples")
+    add("--mixed-precision", action="store_true", help="use mixed_float16, for GPUs")

@@ -5,6 +5,8 @@ import dataclasses
 import math
 import os
 
+from keras_ssm_cli.arguments import PAPER_DATA
+
 _EPOCHS = 6
 # A small table trains for longer: enough epochs for so many steps, but at most so many.
 _TABLE_STEPS, _TABLE_EPOCHS = 500, 40
@@ -66,17 +68,8 @@ def reproduce(args: argparse.Namespace) -> str:
         if args.optimizers:
             raise ValueError("To choose optimizers, run `keras-ssm surface rosenbrock`.")
         return rosenbrock.rosenbrock(args.epochs, args.out)
-    return reproduce.reproduce(
-        args.name,
-        args.out,
-        source=args.data,
-        chosen=args.optimizers,
-        epochs=args.epochs,
-        seeds=args.seeds,
-        train_size=args.train_size,
-        test_size=args.test_size,
-        mixed_precision=args.mixed_precision,
-    )
+    effort = reproduce.Effort(args.seeds, args.train_size, args.test_size, args.mixed_precision)
+    return reproduce.reproduce(args.name, args.out, args.data, args.optimizers, args.epochs, effort)
 
 
 def study(args: argparse.Namespace) -> str:
@@ -97,9 +90,33 @@ def surface(args: argparse.Namespace) -> str:
 
 
 def speed(args: argparse.Namespace) -> str:
-    # Three frameworks may share one GPU, so none may claim all of its memory at the start.
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")
+    _share_gpu()
     from keras_ssm.experiments.speed import benchmark
 
     return benchmark.run(args.sizes, args.optimizers, args.rounds, not args.keras_only, args.out)
+
+
+def verify(args: argparse.Namespace) -> str:
+    _share_gpu()
+    from keras_ssm.experiments.paper.reproduce import Effort
+    from keras_ssm.experiments.verify import command
+
+    plan = command.Plan(
+        args.stages,
+        args.sizes,
+        args.rounds,
+        args.experiments,
+        args.length,
+        {name: getattr(args, name) for name in PAPER_DATA},
+        Effort(args.seeds, args.train_size, args.test_size, args.mixed_precision),
+    )
+    try:
+        return command.verify(plan, args.cpu, args.out)
+    except command.Disagreement as error:
+        raise SystemExit(str(error)) from error
+
+
+def _share_gpu() -> None:
+    """Three frameworks may share one GPU, so none may claim all of its memory at the start."""
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

@@ -12,9 +12,9 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
-from reference import Reference
 
 import keras_ssm
+from keras_ssm.experiments.references.elementwise import Reference
 
 BACKEND = keras.config.backend()
 KERAS = tuple(map(int, keras.__version__.split(".")[:2]))

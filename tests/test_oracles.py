@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from reference import radius
 from support import (
     CLASSICS,
     FIXED,
@@ -33,6 +32,7 @@ from support import (
 )
 
 import keras_ssm
+from keras_ssm.experiments.references.elementwise import radius
 
 RATES = [0.1] * 20 + [0.02] * 20
 KERAS = {

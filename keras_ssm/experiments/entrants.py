@@ -16,13 +16,13 @@ from keras_ssm.experiments import schedules
 Optimizers: TypeAlias = Sequence[str] | Mapping[str, keras.Optimizer | str]
 DEFAULT = ("ssm", "momentum", "adam")
 
-_OURS: dict[str, Any] = {
+OURS: dict[str, type[keras.Optimizer]] = {
     name.lower(): kind
     for name, kind in vars(optimizers).items()
     if inspect.isclass(kind) and issubclass(kind, Composed) and kind is not Composed
     if not name.startswith("_")
 }
-_KERAS = {
+_KERAS: dict[str, type[keras.Optimizer]] = {
     name.lower(): kind
     for name, kind in vars(keras.optimizers).items()
     if inspect.isclass(kind) and issubclass(kind, keras.Optimizer)
@@ -34,12 +34,12 @@ def parse(text: str) -> tuple[str, keras.Optimizer]:
     """Return the label and the optimizer for `NAME` or `NAME:argument=value,argument=value`."""
     name, _, tail = text.partition(":")
     key = name.lower().removeprefix("keras.")
-    if name.lower() in _OURS:
-        label, kind = _OURS[key].__name__, _OURS[key]
+    if name.lower() in OURS:
+        label, kind = OURS[key].__name__, OURS[key]
     elif key in _KERAS:
         label, kind = f"keras.{_KERAS[key].__name__}", _KERAS[key]
     else:
-        known = ", ".join([*_OURS, *(f"keras.{x}" for x in _KERAS)])
+        known = ", ".join([*OURS, *(f"keras.{x}" for x in _KERAS)])
         raise ValueError(f"There is no optimizer {name!r}. Choose from: {known}.")
     return f"{label}:{tail}" if tail else label, make(kind, text)
 

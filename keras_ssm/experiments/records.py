@@ -20,7 +20,7 @@ from keras_ssm import __version__
 
 FORMAT = 2
 # What format 1 calls "auto": the threshold of 0.2.0, which is no longer the default.
-EARLIER_AUTO = "auto"
+EARLIER_AUTO = "unguarded"
 
 
 @dataclasses.dataclass

@@ -80,8 +80,8 @@ def test_reproduce(name, command, tmp_path, monkeypatch):
     for figure in protocol.figures:
         assert all(f"[paper: {value}]" in output for value in figure.paper.values())
     runs = [json.loads(path.read_text()) for path in (tmp_path / "runs").iterdir()]
-    assert len(runs) == 5 + len(protocol.thresholds)
-    assert {"Momentum", "SSM.from_paper", "SSM", "SGD"} <= {run["label"] for run in runs}
+    assert len(runs) == 3 + len(protocol.thresholds) + len(protocol.controls)
+    assert {"Momentum", "SSM.from_paper", "SSM", *protocol.controls} <= {x["label"] for x in runs}
     assert {run["settings"]["data"]["augment"] for run in runs} == {name != "mnist"}
 
 

@@ -11,7 +11,7 @@ from keras_ssm.experiments import comparison, records, runner
 
 pytestmark = on("torch")
 GOLDEN = ROOT / "tests" / "golden"
-THEN = {"0.1.0": "SSM:threshold=30"}
+THEN = {"0.1.0": "SSM:threshold=30", "0.2.0": "SSM:threshold=unguarded"}
 
 
 @pytest.fixture

@@ -8,7 +8,7 @@ import numpy as np
 from keras_ssm.experiments.records import Record
 
 MOMENTUM, PAPER, DEFAULT, SGD = "Momentum", "SSM.from_paper", "SSM", "SGD"
-FIXED = "SSM:threshold=30"
+FIXED, SLOWER, EIGEN = "SSM:threshold=30", "Momentum:learning_rate=0.02", "EigenSSM"
 RATE = 0.1
 
 
@@ -47,7 +47,13 @@ class Figure:
 
 @dataclasses.dataclass(frozen=True)
 class Protocol:
-    """One experiment. The rate starts at `RATE`, and `drops` maps an epoch to the next rate."""
+    """One experiment. Momentum, `SSM.from_paper` and default SSM run in each.
+
+    Attributes:
+        drops: The rate that follows each of some epochs. It starts at `RATE`.
+        thresholds: The fixed thresholds with which `SSM.from_paper` also runs.
+        controls: Further optimizers, which the paper does not have.
+    """
 
     data: str
     model: str
@@ -56,6 +62,7 @@ class Protocol:
     batch_size: int = 128
     drops: dict[int, float] = dataclasses.field(default_factory=dict)
     thresholds: tuple[int, ...] = ()
+    controls: tuple[str, ...] = ()
 
 
 PROTOCOLS = {
@@ -69,6 +76,7 @@ PROTOCOLS = {
             Figure(11, 20, {PAPER: "about 98"}),
         ),
         batch_size=64,
+        controls=(FIXED, SGD),
     ),
     "thresholds": Protocol(
         "cifar10",
@@ -90,6 +98,7 @@ PROTOCOLS = {
             Figure(220, 220, {MOMENTUM: "99.8", PAPER: "99.8"}, training=True),
         ),
         drops={100: 0.01, 200: 0.0001},
+        controls=(SLOWER,),
     ),
     "cifar10-densenet": Protocol(
         "cifar10",

@@ -1,12 +1,13 @@
 """`keras-ssm reproduce` for the experiments that train a network."""
 
+import dataclasses
 import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import keras
+from keras.optimizers.schedules import LearningRateSchedule, PiecewiseConstantDecay
 
 from keras_ssm import optimizers
 from keras_ssm.compat import copying
@@ -25,6 +26,7 @@ from keras_ssm.experiments.data.feeds import ArrayFeed
 from keras_ssm.experiments.models.networks import LOGITS
 from keras_ssm.experiments.paper import protocols
 from keras_ssm.experiments.paper.protocols import PROTOCOLS, Protocol
+from keras_ssm.experiments.records import Record
 from keras_ssm.experiments.store import Store
 from keras_ssm.experiments.task import Task
 
@@ -32,16 +34,35 @@ from keras_ssm.experiments.task import Task
 _AT_PAPERS_RATE = (optimizers.SGD, optimizers.Momentum, optimizers.NAG, optimizers.SSM)
 
 
+@dataclasses.dataclass(frozen=True)
+class Effort:
+    """How many runs each optimizer gets, on how many examples, and in which precision."""
+
+    seeds: int = 1
+    train_size: int | None = None
+    test_size: int | None = None
+    mixed_precision: bool = False
+
+    def __post_init__(self) -> None:
+        limits.count("seeds", self.seeds)
+
+
+def load(protocol: Protocol, source: str | None) -> data.Data:
+    """Return an experiment's data, from `source` or else from tensorflow-datasets."""
+    augment = protocol.data != "mnist"
+    return data.load(source or protocol.data, task="classification", augment=augment)
+
+
 def rate_schedule(
     protocol: Protocol, epochs: int, steps_per_epoch: int, start: float = protocols.RATE
-) -> Any:
+) -> float | LearningRateSchedule:
     """Return a rate that drops by the protocol's factors, at the same fractions of the run."""
     if not protocol.drops:
         return start
     steps = epochs * steps_per_epoch
     last_steps = [round(steps * epoch / protocol.epochs) - 1 for epoch in protocol.drops]
     rates = [float(f"{x * start / protocols.RATE:.6g}") for x in protocol.drops.values()]
-    return keras.optimizers.schedules.PiecewiseConstantDecay(last_steps, [start, *rates])
+    return PiecewiseConstantDecay(last_steps, [start, *rates])
 
 
 def contestants(
@@ -49,7 +70,7 @@ def contestants(
 ) -> dict[str, keras.Optimizer]:
     """Return the chosen optimizers by label, or else those of the experiment."""
     fixed = [f"{protocols.PAPER}:threshold={x}" for x in protocol.thresholds]
-    usual = [protocols.MOMENTUM, protocols.PAPER, protocols.DEFAULT, protocols.FIXED, protocols.SGD]
+    usual = [protocols.MOMENTUM, protocols.PAPER, protocols.DEFAULT, *protocol.controls]
     field = {}
     for text in chosen or [*usual, *fixed]:
         name, colon, tail = text.partition(":")
@@ -70,37 +91,29 @@ def contestants(
 def reproduce(
     name: str,
     out: Path,
-    *,
-    source: str | None = None,
-    chosen: Sequence[str] = (),
-    epochs: int | None = None,
-    seeds: int = 1,
-    train_size: int | None = None,
-    test_size: int | None = None,
-    mixed_precision: bool = False,
+    source: str | None,
+    chosen: Sequence[str],
+    epochs: int | None,
+    effort: Effort,
 ) -> str:
     """Run an experiment, write its files, and return its table beside the paper's figures."""
-    protocol = PROTOCOLS[name]
-    epochs = protocol.epochs if epochs is None else epochs
-    limits.count("seeds", seeds)
-    limits.count("epochs", epochs)
-    whole = data.load(
-        source or protocol.data, task="classification", augment=protocol.data != "mnist"
-    )
-    used, builder = whole.subset(train_size, test_size), models.by_name(protocol.model)
+    protocol, seeds = PROTOCOLS[name], effort.seeds
+    epochs = limits.count("epochs", protocol.epochs if epochs is None else epochs)
+    whole, builder = load(protocol, source), models.by_name(protocol.model)
+    used = whole.subset(effort.train_size, effort.test_size)
     task = Task(
         lambda: builder(used.train.x.shape[1:], int(used.classes or 0)),
         ArrayFeed(used, protocol.batch_size),
         LOGITS,
         "accuracy",
         epochs,
-        mixed_precision,
+        effort.mixed_precision,
     )
     out.mkdir(parents=True, exist_ok=True)
     print(*task.data.notes, sep="\n", file=sys.stderr)
     store, field = Store(out / "runs"), contestants(protocol, epochs, task.data.steps, chosen)
     field = earlier.with_earlier_defaults(field, task, store)
-    groups: dict[str, list[Any]] = {label: [] for label in field}
+    groups: dict[str, list[Record]] = {label: [] for label in field}
     for seed in range(seeds):
         for label, optimizer in field.items():
             groups[label].append(runner.run(task, label, optimizer, seed, store))

@@ -1,9 +1,16 @@
-"""The optimizers in float64 NumPy, written from the textbook forms and sharing no product code."""
+"""SSM and the classic optimizers, written from the textbook forms."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
+
+Array = np.ndarray
+Settings = Mapping[str, Any]
 
 
-def radius(curvature, gradient, previous, velocity, rate):
+def radius(curvature: str, gradient: Array, previous: Array, velocity: Array, rate: float) -> Array:
     with np.errstate(all="ignore"):
         bend = {
             "history": lambda: np.abs(gradient - np.divide(velocity, rate)),
@@ -16,14 +23,21 @@ def radius(curvature, gradient, previous, velocity, rate):
 class Reference:
     """One weight under the optimizer called `kind`, with Keras-style `settings`."""
 
-    def __init__(self, kind, settings, weight):
+    def __init__(self, kind: str, settings: Settings, weight: ArrayLike) -> None:
         self.kind, self.settings = kind, dict(settings)
         self.weight = np.array(weight, "float64")
         self.a = self.b = self.previous = np.zeros_like(self.weight)
         self.t = 0
-        self.radii, self.kept = [], []  # Of the coordinates that had momentum, for each step.
+        self.radii: list[Array] = []  # Of the coordinates that had momentum, for each step.
+        self.kept: list[Array] = []
 
-    def step(self, gradient, rate, decay=0.0, others=None):
+    def step(
+        self,
+        gradient: ArrayLike,
+        rate: float,
+        decay: float = 0.0,
+        others: Sequence[Array] | None = None,
+    ) -> Array:
         """Take a step. `others` has the gradients of all weights, if there are several."""
         self.t += 1
         g, before = np.array(gradient, "float64"), dict(vars(self))
@@ -36,17 +50,17 @@ class Reference:
                 setattr(self, name, np.where(named, getattr(self, name), before[name]))
         return self.weight
 
-    def sgd(self, g, rate, s):
+    def sgd(self, g: Array, rate: float, s: Settings) -> Array:
         return rate * g
 
-    def momentum(self, g, rate, s):
+    def momentum(self, g: Array, rate: float, s: Settings) -> Array:
         self.a = s["momentum"] * self.a + rate * g
         return self.a
 
-    def nag(self, g, rate, s):
+    def nag(self, g: Array, rate: float, s: Settings) -> Array:
         return s["momentum"] * self.momentum(g, rate, s) + rate * g
 
-    def ssm(self, g, rate, s):
+    def ssm(self, g: Array, rate: float, s: Settings) -> Array:
         if s["threshold"] == "auto" and 0.1 < rate * self.norm < np.inf:
             g = g * np.minimum(1, 0.1 * (1 + np.abs(self.weight) / 5) / (rate * self.norm))
         found = radius(s["curvature"], g, self.previous, self.a, rate)
@@ -61,27 +75,27 @@ class Reference:
         self.a, self.previous = self.a * keep, g
         return (self.nag if s.get("nesterov") else self.momentum)(g, rate, s)
 
-    def adagrad(self, g, rate, s):
+    def adagrad(self, g: Array, rate: float, s: Settings) -> Array:
         self.b = self.b + g**2
         return rate * g / np.sqrt(s["initial_accumulator_value"] + self.b + s["epsilon"])
 
-    def rmsprop(self, g, rate, s):
+    def rmsprop(self, g: Array, rate: float, s: Settings) -> Array:
         self.b = self.b + (1 - s["rho"]) * (g**2 - self.b)
         return rate * g / np.sqrt(self.b + s["epsilon"])
 
-    def adadelta(self, g, rate, s):
+    def adadelta(self, g: Array, rate: float, s: Settings) -> Array:
         self.b = self.b + (1 - s["rho"]) * (g**2 - self.b)
         delta = np.sqrt(self.a + s["epsilon"]) / np.sqrt(self.b + s["epsilon"]) * g
         self.a = self.a + (1 - s["rho"]) * (delta**2 - self.a)
         return rate * delta
 
-    def adam(self, g, rate, s):
+    def adam(self, g: Array, rate: float, s: Settings) -> Array:
         self.a = self.a + (1 - s["beta_1"]) * (g - self.a)
         self.b = self.b + (1 - s["beta_2"]) * (g**2 - self.b)
         self.root = np.sqrt(self.b / (1 - s["beta_2"] ** self.t)) + s["epsilon"]
         return rate * self.a / (1 - s["beta_1"] ** self.t) / self.root
 
-    def nadam(self, g, rate, s):
+    def nadam(self, g: Array, rate: float, s: Settings) -> Array:
         self.adam(g, rate, s)
         beta = s["beta_1"]
         ahead = beta * self.a / (1 - beta ** (self.t + 1)) + (1 - beta) * g / (1 - beta**self.t)

@@ -1,0 +1,1 @@
+"""`keras-ssm verify`: all that a machine with a GPU can tell about the optimizers."""
