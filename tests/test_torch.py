@@ -90,7 +90,7 @@ def test_joined_and_single_steps_mix(name, shapes, seed):
     if name != "Adam-lazy":  # Its reference counts each weight's steps apart.
         gradients[2][0] = None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_ssm.backends.torch.joining.PIECE", 24)
+        patch.setattr("keras_ssm.backends.torch.joining.PIECE", 32)
         ours = drive(make(name, weight_decay=0.5), start, gradients)
     assert_close(ours, expected(name, start, gradients, decay=[0.5] * len(shapes)), 1e-4)
 

@@ -90,11 +90,8 @@ class Composed(WithState):
         grads = list(grads)
         weights = self._built_on() if trainable_variables is None else list(trainable_variables)
         if len(grads) == len(weights):
-            convert, keep_rows = self._runner.gradient, self._keeps_rows()
-            grads = [
-                None if g is None else convert(g, weight, keep_rows)
-                for g, weight in zip(grads, weights, strict=True)
-            ]
+            dtype = self._layout.dtype if self.built else "float64"
+            grads = self._runner.gradients(grads, weights, self._keeps_rows(), dtype)
         elif trainable_variables is not None:
             raise ValueError(
                 "Each weight needs one gradient or None. "
@@ -122,7 +119,8 @@ class Composed(WithState):
         if self.use_ema and self.built and int(keras.ops.convert_to_numpy(self.iterations)):
             for weight in var_list:
                 if (mean := self.slots_of(weight).get(AVERAGE)) is not None:
-                    weight.assign(arrays.cast(mean, weight.dtype))
+                    # JAX donates a weight's array to the next step, so the two must not share one.
+                    weight.assign(keras.ops.copy(arrays.cast(mean, weight.dtype)))
 
     def swap_averages(self, keep_weights: bool = False) -> None:
         """Exchange the weights and their averages. Doing it twice loses no bit of either."""

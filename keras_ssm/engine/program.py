@@ -9,7 +9,6 @@ import keras
 from keras_ssm.backends import Tensor, arrays
 from keras_ssm.backends.base.runner import Runner
 from keras_ssm.backends.base.types import Move, Rewrite, Scalars, Traits, Unit
-from keras_ssm.rules.first import moving_mean
 from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE, Formula
 from keras_ssm.rules.step import Step
 
@@ -74,7 +73,7 @@ class Program:
         due = period and count % period == 0
 
         def average(mean: Tensor, weight: Tensor) -> list[Tensor]:
-            moved = moving_mean(mean, weight, self.constants.ema_momentum or 0.0)
+            moved = arrays.moving_mean(mean, weight, self.constants.ema_momentum or 0.0)
             mean = arrays.where(later, moved, weight)
             return [mean, arrays.where(due, mean, weight)] if period else [mean]
 
@@ -115,7 +114,11 @@ class Plan:
         self._constants, self._runner = program.constants, program.runner
         self.formula = self._constants.formula.bind(values)
         number = program.known.get(COUNT, scalars[COUNT])
-        step = Step(values[RATE], values[COUNT], known=program.known, number=number)
+        promises = self._constants.formula.promises
+        overwrite = promises.built_in and promises.elementwise and not self._constants.lazy
+        step = Step(
+            values[RATE], values[COUNT], known=program.known, number=number, overwrite=overwrite
+        )
         self._decay = step.rate * values[DECAY] if DECAY in values else None
         self._step, self._squares = step, values.get(SQUARES)
         self._shared: dict[Traits, Rewrite] = {}

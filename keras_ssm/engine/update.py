@@ -89,7 +89,8 @@ class Update:
         earlier = {i: grads.pop(i) for i in absent}
         groups = self._groups(grads)
         if absent or len(groups) > 1 or self.observer or self.own_step or runner.joins:
-            scalars = program.with_squares(scalars, tensors)
+            grouped = [x for _, inputs in groups for x in inputs]
+            scalars = program.with_squares(scalars, [*grouped, *earlier.values()])
         if self.observer:
             self.observer.observe(program, groups, scalars)
         self._step(grads, groups, scalars)

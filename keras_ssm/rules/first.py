@@ -9,11 +9,6 @@ from keras_ssm.rules.base import FirstMoment, Schedule, State, register
 from keras_ssm.rules.step import Step
 
 
-def moving_mean(mean: Tensor, value: Tensor, decay: float) -> Tensor:
-    """Return an exponential moving mean after one more value."""
-    return decay * mean + (1 - decay) * value
-
-
 @register
 @dataclass(frozen=True)
 class Gradient(FirstMoment):
@@ -41,8 +36,12 @@ class Velocity(FirstMoment):
         return {"velocity": 0.0}
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        velocity = arrays.add_product(self.momentum * state["velocity"], step.rate, gradient)
+        velocity = self._next(state["velocity"], gradient, step, step.overwrite)
         return velocity, {"velocity": velocity}
+
+    def _next(self, velocity: Tensor, gradient: Tensor, step: Step, overwrite: bool) -> Tensor:
+        decayed = arrays.product(velocity, self.momentum, overwrite)
+        return arrays.add_product(decayed, step.rate, gradient, overwrite=True)
 
 
 @register
@@ -53,9 +52,8 @@ class LookAheadVelocity(Velocity):
     elementwise = True
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        _, state = super().__call__(state, gradient, step)
-        ahead, _ = super().__call__(state, gradient, step)
-        return ahead, state
+        velocity, state = super().__call__(state, gradient, step)
+        return self._next(velocity, gradient, step, overwrite=False), state
 
 
 @register
@@ -73,7 +71,7 @@ class Mean(FirstMoment):
         return {"mean": 0.0}
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        mean = moving_mean(state["mean"], gradient, self.beta_1)
+        mean = arrays.moving_mean(state["mean"], gradient, self.beta_1)
         return self._moment(mean, gradient, step), {"mean": mean}
 
     def velocity(self, memory: Tensor, step: Step) -> Tensor:

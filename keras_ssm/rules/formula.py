@@ -101,7 +101,8 @@ class Formula:
         switched: State = {}
         if self.switch:
             keep, switched = self.keep(state, gradient, step)
-            state = {**state, str(self.first.memory): arrays.masked(keep, self.memory(state))}
+            kept = arrays.masked(self.memory(state), keep, step.overwrite)
+            state = {**state, str(self.first.memory): kept}
         change, moments = self.second.precondition(self.first, state, gradient, step)
         return change, {**moments, **switched}
 

@@ -142,7 +142,7 @@ class Radius(Switch):
         push = step.rate * gradient
         bend = push - velocity
         bend *= push
-        bend = arrays.add_product(bend, step.weight, step.weight, -(_SHARE**2))
+        bend = arrays.add_product(bend, step.weight, step.weight, -(_SHARE**2), overwrite=True)
         return arrays.less(bend, _FLOOR**2)
 
     def _absolute(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:

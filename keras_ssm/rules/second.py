@@ -6,7 +6,6 @@ from typing import ClassVar
 from keras_ssm import checks
 from keras_ssm.backends import Tensor, arrays
 from keras_ssm.rules.base import FirstMoment, SecondMoment, State, register
-from keras_ssm.rules.first import moving_mean
 from keras_ssm.rules.step import Step
 
 
@@ -60,10 +59,10 @@ class MeanSquare(SecondMoment):
         return {"mean_square": 0.0} | ({"center": 0.0} if self.centered else {})
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        mean = moving_mean(state["mean_square"], gradient * gradient, self.rho)
+        mean = arrays.moving_mean(state["mean_square"], gradient * gradient, self.rho)
         if not self.centered:
             return mean, {"mean_square": mean}
-        center = moving_mean(state["center"], gradient, self.rho)
+        center = arrays.moving_mean(state["center"], gradient, self.rho)
         # Rounding can take the variance of a steady gradient below zero.
         return abs(mean - center * center), {"mean_square": mean, "center": center}
 
@@ -100,10 +99,10 @@ class DeltaRatio(SecondMoment):
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
         square, deltas = gradient * gradient, state["mean_square_delta"]
-        mean = moving_mean(state["mean_square"], square, self.rho)
+        mean = arrays.moving_mean(state["mean_square"], square, self.rho)
         top, bottom = mean + self.epsilon, deltas + self.epsilon
         # XLA would hold a quotient with two uses in memory, so Δ² does not reuse v.
-        deltas = moving_mean(deltas, square / top * bottom, self.rho)
+        deltas = arrays.moving_mean(deltas, square / top * bottom, self.rho)
         return top / bottom, {"mean_square": mean, "mean_square_delta": deltas}
 
     def divide(self, m: Tensor, v: Tensor) -> Tensor:
@@ -130,11 +129,13 @@ class DebiasedMeanSquare(SecondMoment):
         return {"biased_mean_square": 0.0} | ({"peak_mean_square": 0.0} if self.amsgrad else {})
 
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:
-        mean = moving_mean(state["biased_mean_square"], gradient * gradient, self.beta_2)
+        mean = arrays.moving_mean(state["biased_mean_square"], gradient * gradient, self.beta_2)
         new = {"biased_mean_square": mean}
         if self.amsgrad:
             mean = new["peak_mean_square"] = arrays.maximum(state["peak_mean_square"], mean)
         return step.debias(self.beta_2) * mean, new
 
     def divide(self, m: Tensor, v: Tensor) -> Tensor:
-        return m / (arrays.sqrt(v) + self.epsilon)
+        root = arrays.sqrt(v)
+        root += self.epsilon
+        return m / root

@@ -49,6 +49,7 @@ class Step:
         known: The live settings whose values Python has without waiting for a device. A
             scheduled one is NaN here.
         number: t as an integer, in a tensor unless Python knows it.
+        overwrite: Whether nothing but the first moment reads its memory's old value.
     """
 
     rate: Tensor
@@ -58,6 +59,7 @@ class Step:
     form: Form = dataclasses.field(default_factory=lambda: Form(()))
     known: Mapping[str, float] = dataclasses.field(default_factory=dict)
     number: Tensor = None
+    overwrite: bool = False
     _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

@@ -2,7 +2,17 @@
 
 import keras
 import pytest
-from support import assert_close, draw, drive, expected, make, multi, needs_multi, variables_of
+from support import (
+    assert_close,
+    draw,
+    expected,
+    make,
+    multi,
+    needs_multi,
+    snapshot,
+    stepper,
+    variables_of,
+)
 
 BASE = {"weight_decay": 0.5, "clipnorm": 1.0, "ema_momentum": 0.5}
 FIXED = {"beta_1": 0.5, "epsilon": 0.1, "use_ema": True, "gradient_accumulation_steps": 2}
@@ -18,8 +28,11 @@ def test_base_settings_apply_until_the_optimizer_is_built():
     wrapper = scaled(make("Adam"))
     wrapper.weight_decay = 0.5
     wrapper.exclude_from_weight_decay(var_names=["w1"])
-    ours = drive(wrapper, start, gradients)
-    assert_close(ours, expected("Adam", start, gradients, decay=[0.5, 0]))
+    variables = variables_of(start)
+    step = stepper(wrapper, variables)
+    for grads in gradients:
+        step(grads)
+    assert_close(snapshot(variables), expected("Adam", start, gradients, decay=[0.5, 0]))
     assert (wrapper.weight_decay, wrapper.beta_1) == (0.5, 0.9)
 
 

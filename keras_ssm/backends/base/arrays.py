@@ -38,9 +38,21 @@ class Arrays(abc.ABC):
         """Run only one of two functions, which return tensors of the same shapes."""
         return then() if condition else otherwise()
 
-    def add_product(self, total: Tensor, x: Tensor, y: Tensor, scale: float = 1) -> Tensor:
+    # `overwrite` lets torch put the result in the first argument, which saves an array and a copy.
+
+    def product(self, x: Tensor, y: Tensor, overwrite: bool = False) -> Tensor:
+        """Return `x * y`."""
+        return x * y
+
+    def add_product(
+        self, total: Tensor, x: Tensor, y: Tensor, scale: float = 1, overwrite: bool = False
+    ) -> Tensor:
         """Return `total + scale * x * y` in one pass, where `total` may be a Python number."""
         return total + (x * y if scale == 1 else scale * x * y)
+
+    def moving_mean(self, mean: Tensor, value: Tensor, decay: float) -> Tensor:
+        """Return an exponential moving mean after one more value."""
+        return decay * mean + (1 - decay) * value
 
     def less(self, x: Tensor, y: Tensor) -> Tensor:
         """Return a mask for `masked` that holds where `x < y`. It may overwrite `x`."""
@@ -50,7 +62,7 @@ class Arrays(abc.ABC):
         """Return the lesser of `x` and `limit`. It may overwrite `x`."""
         return self.where(x > limit, limit, x)
 
-    def masked(self, mask: Tensor, x: Tensor) -> Tensor:
+    def masked(self, x: Tensor, mask: Tensor, overwrite: bool = False) -> Tensor:
         """Return `x` where `mask` holds, and 0 elsewhere."""
         return self.where(mask, x, 0.0)
 

@@ -29,6 +29,13 @@ class Runner(abc.ABC):
     def gradient(self, gradient: Any, weight: Variable, keep_rows: bool) -> Tensor:
         """Return a gradient in the wide dtype: dense, or if `keep_rows` perhaps sparse."""
 
+    def gradients(
+        self, grads: Sequence[Any], weights: Sequence[Variable], keep_rows: bool, dtype: str
+    ) -> list[Tensor]:
+        """Apply `gradient` to all that are not None. No weight's wide dtype is above `dtype`."""
+        pairs = zip(grads, weights, strict=True)
+        return [None if g is None else self.gradient(g, x, keep_rows) for g, x in pairs]
+
     def is_rows(self, gradient: Tensor) -> bool:
         """Whether a result of `gradient` is sparse."""
         return False
@@ -63,7 +70,7 @@ class Runner(abc.ABC):
     ) -> None:
         """Set `variables` to `function(*variables, *inputs)`, computed in the wide dtype.
 
-        `function` may overwrite its first argument.
+        `function` may overwrite the values of `variables`.
         """
         dtype = wide(variables[0].dtype)
         values = function(*(self.arrays.cast(x, dtype) for x in (*variables, *inputs)))

@@ -10,6 +10,8 @@ from jax import numpy as jnp
 from keras_ssm.backends.base.arrays import Arrays, Result
 from keras_ssm.backends.base.types import Tensor
 
+_SMALL = 4096
+
 
 class JaxArrays(Arrays):
     sqrt = staticmethod(jnp.sqrt)
@@ -27,7 +29,12 @@ class JaxArrays(Arrays):
         return jax.random.uniform(key, like.shape, like.dtype)
 
     def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
-        return sum(jnp.sum(x * x).astype(dtype) for x in tensors)
+        # Each sum is a kernel of its own, so the small ones become one.
+        small = [x.ravel() for x in tensors if x.size <= _SMALL]
+        parts = [x for x in tensors if x.size > _SMALL] + (
+            [jnp.concatenate(small)] if small else []
+        )
+        return jnp.stack([jnp.sum(x * x).astype(dtype) for x in parts]).sum()
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

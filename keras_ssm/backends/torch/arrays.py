@@ -37,7 +37,7 @@ class TorchArrays(Arrays):
         x = x.read() if isinstance(x, Joined) else raw(x)
         if not isinstance(x, torch.Tensor):
             x = keras.ops.convert_to_tensor(x, dtype)
-        return x.to(getattr(torch, dtype))
+        return x if x.dtype is (wanted := getattr(torch, dtype)) else x.to(wanted)
 
     def where(self, condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
         return torch.where(condition, x, y)
@@ -50,15 +50,28 @@ class TorchArrays(Arrays):
         return sharded_like(like, (bits >> 8).to(like.dtype) / (1 << 24))
 
     def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
-        norms = torch._foreach_norm([x.values() if x.is_sparse else x for x in tensors])
-        if not all(map(is_plain, norms)):
-            norms = list(map(self.whole, norms))
-        stacked = self.cast(torch.stack(norms), dtype)
-        return stacked @ stacked
+        def squares(x: Tensor) -> Tensor:
+            x = x.read() if isinstance(x, Joined) else x.values() if x.is_sparse else x
+            if not is_plain(x):
+                return self.whole((x * x).sum())
+            return torch.dot(flat := x.reshape(-1), flat)
 
-    def add_product(self, total: Tensor, x: Tensor, y: Tensor, scale: float = 1) -> Tensor:
+        with torch.no_grad():
+            return self.cast(torch.stack(list(map(squares, tensors))).sum(), dtype)
+
+    def product(self, x: Tensor, y: Tensor, overwrite: bool = False) -> Tensor:
+        return x.mul_(y) if overwrite else x * y
+
+    def add_product(
+        self, total: Tensor, x: Tensor, y: Tensor, scale: float = 1, overwrite: bool = False
+    ) -> Tensor:
+        if overwrite:
+            return total.addcmul_(x, y, value=scale)
         total = total if torch.is_tensor(total) else x.new_full((), total)
         return torch.addcmul(total, x, y, value=scale)
+
+    def moving_mean(self, mean: Tensor, value: Tensor, decay: float) -> Tensor:
+        return torch.lerp(mean, value, 1 - decay)
 
     def at_most(self, x: Tensor, limit: float) -> Tensor:
         return x.clamp_max_(limit)
@@ -68,8 +81,8 @@ class TorchArrays(Arrays):
     def less(self, x: Tensor, y: Tensor) -> Tensor:
         return x.lt_(y)
 
-    def masked(self, mask: Tensor, x: Tensor) -> Tensor:
-        return x * mask
+    def masked(self, x: Tensor, mask: Tensor, overwrite: bool = False) -> Tensor:
+        return self.product(x, mask, overwrite)
 
     def divide_all(self, tensors: Sequence[Tensor], divisor: float) -> list[Tensor]:
         return list(torch._foreach_div(tensors, divisor))

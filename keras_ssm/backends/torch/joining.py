@@ -8,7 +8,7 @@ import collections
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import keras
 import torch
@@ -16,7 +16,7 @@ import torch
 from keras_ssm.backends.base.types import Form, Shape, Tensor, Unit, Variable, is_trained
 
 # Elements that a CPU works on at a time. Fewer pay more for Python, more spill out of the cache.
-PIECE = 1 << 17
+PIECE = 1 << 18
 # Other devices pay for each launch instead, so only the scratch space limits a unit.
 DEVICE_PIECE = 1 << 23
 
@@ -38,11 +38,16 @@ def _views(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
 
 @dataclasses.dataclass(frozen=True)
 class Joined:
-    """Tensors that pass for one, with `views` of the scratch space `flat` in their shapes."""
+    """Tensors that pass for one, with `views` of the scratch space `flat` in their shapes.
+
+    Attributes:
+        parts: By the id of a joined slot, its views in the same shapes.
+    """
 
     tensors: Sequence[Tensor]
     flat: Tensor
     views: Sequence[Tensor]
+    parts: Mapping[int, Sequence[Tensor]] = dataclasses.field(default_factory=dict)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -58,8 +63,9 @@ class Joined:
         torch._foreach_copy_(self.tensors, self.views)
 
     def subtract(self, values: Tensor) -> None:
-        self.flat.copy_(values)
-        torch._foreach_sub_(self.tensors, self.views)
+        if id(values) not in self.parts:
+            self.flat.copy_(values)
+        torch._foreach_sub_(self.tensors, self.parts.get(id(values), self.views))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,7 +95,7 @@ def join(units: Sequence[Unit]) -> list[JoinedUnit]:
     kinds = collections.defaultdict(list)
     for unit in units:
         weight = raw(unit.weight)
-        if is_trained(unit.weight) and is_plain(weight) and weight.numel() <= _piece(weight) // 2:
+        if is_trained(unit.weight) and is_plain(weight) and weight.numel() <= _piece(weight) // 4:
             kinds[weight.device, weight.dtype, unit.traits.decays].append(unit)
     joined: list[JoinedUnit] = []
     for (device, _, _), members in kinds.items():
@@ -133,8 +139,9 @@ def _joined(units: Sequence[Unit], scratch: Tensor) -> JoinedUnit:
         for tensor, view in zip(tensors, _views(slots[name], shapes), strict=True):
             tensor.data = view
     weights, grads = scratch[0, :size], scratch[1, :size]
+    parts = {id(slot): _views(slot, shapes) for slot in slots.values()}
     return JoinedUnit(
-        Joined([raw(unit.weight) for unit in units], weights, _views(weights, shapes)),
+        Joined([raw(unit.weight) for unit in units], weights, _views(weights, shapes), parts),
         slots,
         dataclasses.replace(units[0].traits, form=Form((size,))),
         tuple(unit.members[0] for unit in units),

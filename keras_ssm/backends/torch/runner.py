@@ -28,13 +28,18 @@ class TorchRunner(Runner):
         self._seen: dict[int, tuple[int, float]] = {}
 
     def gradient(self, gradient: Any, weight: Variable, keep_rows: bool) -> Tensor:
-        dense = type(gradient) is torch.Tensor and not gradient.is_sparse
-        if dense and gradient.dtype is torch.float32 and weight.dtype != "float64":
-            return gradient
         gradient = self.arrays.cast(gradient, wide(weight.dtype))
         if gradient.is_sparse and keep_rows and gradient.sparse_dim() == 1:
             return gradient.coalesce()
         return gradient.to_dense() if gradient.is_sparse else gradient
+
+    def gradients(
+        self, grads: Sequence[Any], weights: Sequence[Variable], keep_rows: bool, dtype: str
+    ) -> list[Tensor]:
+        ready = torch.float32 if dtype == "float32" else None
+        if all(type(g) is torch.Tensor and g.dtype is ready and not g.is_sparse for g in grads):
+            return list(grads)
+        return super().gradients(grads, weights, keep_rows, dtype)
 
     def is_rows(self, gradient: Tensor) -> bool:
         return isinstance(gradient, torch.Tensor) and gradient.is_sparse
@@ -53,6 +58,12 @@ class TorchRunner(Runner):
     def descend(
         self, move: Move, weight: Variable, slots: Sequence[Variable], gradient: Tensor
     ) -> None:
+        if move.linear and _is_direct():
+            weights, grads = _members(weight), _members(gradient)
+            # One pass and no copy. A device other than the CPU would launch a kernel for each.
+            if weights[0].is_cpu and is_plain(grads[0]) and weights[0].dtype is grads[0].dtype:
+                (factor,) = move.change(None, grads[0].new_ones(()))
+                return torch._foreach_addcmul_(weights, grads, [factor] * len(grads), -1)
         if not isinstance(weight, Joined):
             return super().descend(move, weight, slots, gradient)
         change, *new = move.change(None if move.blind else weight.read(), *slots, gradient.read())
@@ -67,8 +78,12 @@ class TorchRunner(Runner):
         elementwise: bool = True,
     ) -> None:
         if internals.is_stateless():
+
+            def on_copies(*tensors: Tensor) -> Sequence[Tensor]:
+                return function(*(x.clone() for x in tensors))
+
             dense = [x.to_dense() if isinstance(x, torch.Tensor) else x for x in inputs]
-            return super().rewrite(lambda x, *rest: function(x.clone(), *rest), variables, dense)
+            return super().rewrite(on_copies, variables, dense)
         dtype, count = wide(variables[0].dtype), len(variables)
         tensors = list(map(raw, (*variables, *inputs)))
 
@@ -99,10 +114,11 @@ class TorchRunner(Runner):
             return super().groups(units, inputs, joinable)
         if self._joined is None:
             self._joined = joining.join(units)
+        odd = {i for i, x in inputs.items() if x is not None and not is_plain(x)}
         chosen: list[Unit] = []
         left, tensors = dict(inputs), []
         for unit in self._joined:
-            if all(i in left and (left[i] is None or is_plain(left[i])) for i in unit.members):
+            if odd.isdisjoint(unit.members) and all(map(left.__contains__, unit.members)):
                 chosen.append(unit)
                 tensors.append(unit.inputs(list(map(left.pop, unit.members))))
         return [([*chosen, *(units[i] for i in left)], [*tensors, *left.values()])]
@@ -127,6 +143,10 @@ class TorchRunner(Runner):
             writes = internals.torch_writes(raw(counter))
             if writes == seen[0] + 1:
                 self._seen[id(counter)] = (writes, seen[1] + 1)
+
+
+def _members(x: Variable) -> Sequence[Tensor]:
+    return x.tensors if isinstance(x, Joined) else [raw(x)]
 
 
 def _store(targets: Sequence[Tensor], values: Sequence[Tensor]) -> None:
