@@ -13,6 +13,7 @@ _TABLE_STEPS, _TABLE_EPOCHS = 500, 40
 
 
 def compare(args: argparse.Namespace) -> str:
+    _fast_convolutions()
     from keras_ssm.experiments import comparison, data, entrants
     from keras_ssm.experiments.models import choice
 
@@ -60,6 +61,7 @@ def compare(args: argparse.Namespace) -> str:
 
 
 def reproduce(args: argparse.Namespace) -> str:
+    _fast_convolutions()
     from keras_ssm.experiments.paper import reproduce, rosenbrock
 
     if args.name == "rosenbrock":
@@ -114,6 +116,11 @@ def verify(args: argparse.Namespace) -> str:
         return command.verify(plan, args.cpu, args.out)
     except command.Disagreement as error:
         raise SystemExit(str(error)) from error
+
+
+def _fast_convolutions() -> None:
+    """TensorFlow leaves oneDNN off on some CPUs, where LeNet then takes three times as long."""
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
 
 
 def _share_gpu() -> None:

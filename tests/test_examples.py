@@ -7,7 +7,6 @@ import runpy
 import pytest
 from support import ROOT, on, python
 
-pytestmark = on("tensorflow")
 EXAMPLES = ROOT / "examples"
 
 
@@ -16,24 +15,35 @@ def accuracy(output):
 
 
 @pytest.mark.parametrize(
-    "name", ["quick_start", "custom_loop", "own_rule", "fine_tune_saved_model"]
+    "name",
+    [
+        *(pytest.param(x, marks=on("torch")) for x in ("quick_start", "own_rule")),
+        *(
+            pytest.param(x, marks=on("tensorflow"))
+            for x in ("custom_loop", "fine_tune_saved_model")
+        ),
+    ],
 )
 def test_example_learns(name, capsys):
     runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
     assert accuracy(capsys.readouterr().out) > 0.65
 
 
+@on("tensorflow")
 def test_several_devices():
-    output = python(EXAMPLES / "several_devices.py", CUDA_VISIBLE_DEVICES="").stdout
+    settings = {"CUDA_VISIBLE_DEVICES": "", "TF_ENABLE_ONEDNN_OPTS": "1"}
+    output = python(EXAMPLES / "several_devices.py", **settings).stdout
     assert "replicas: 2" in output
     assert accuracy(output) > 0.65
 
 
+@on("tensorflow")
 @pytest.mark.skipif(not importlib.util.find_spec("keras_hub"), reason="needs the hub extra")
 def test_fine_tune_keras_hub():
     assert accuracy(python(EXAMPLES / "fine_tune_keras_hub.py").stdout) > 0.6
 
 
+@on("torch")
 def test_mnist_high_rate(monkeypatch, capsys):
     monkeypatch.setattr("sys.argv", ["example", "fashion_mnist_small", "2"])
     runpy.run_path(str(EXAMPLES / "mnist_high_rate.py"), run_name="__main__")
