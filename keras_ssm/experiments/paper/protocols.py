@@ -76,7 +76,7 @@ PROTOCOLS = {
             Figure(11, 20, {PAPER: "about 98"}),
         ),
         batch_size=64,
-        controls=(FIXED, SGD),
+        controls=("SSM:threshold=unguarded", FIXED, SGD),
     ),
     "thresholds": Protocol(
         "cifar10",
