@@ -43,6 +43,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def _default_keras_state():
     yield
+    if keras.config.backend() == "tensorflow":
+        from keras_ssm.backends.tensorflow import padding
+
+        padding.seen.clear()
     keras.config.set_dtype_policy("float32")
     keras.distribution.set_distribution(None)
 

@@ -193,7 +193,7 @@ def network(optimizer=None, **compile_arguments):
     )
     model.set_weights(draw(0, [tuple(w.shape) for w in model.weights], seed=2)[0])
     if optimizer is not None:
-        model.compile(optimizer, "mse", **compile_arguments)
+        model.compile(optimizer, keras.losses.MeanSquaredError(), **compile_arguments)
     return model
 
 

@@ -19,6 +19,7 @@ from support import (
     network,
     on,
     regression,
+    snapshot,
     trained,
     weights_of,
 )
@@ -45,6 +46,25 @@ def assert_trains(model, name):
 def test_update_is_one_xla_function_that_later_models_reuse(name):
     (first,), (second,) = (xla_functions(network(make(name, x))) for x in (0.1, 0.2))
     assert first == second
+
+
+@pytest.mark.parametrize("name", ["SSM-auto", "SSM-secant", "Adam", "Adadelta"])
+def test_late_models_of_any_shapes_share_one_function_and_get_the_same_bits(name, monkeypatch):
+    from keras_ssm.backends.tensorflow import padding, xla
+
+    def run(shapes):
+        optimizer = make(name, weight_decay=0.5, use_ema=True, gradient_accumulation_steps=2)
+        optimizer.exclude_from_weight_decay(var_names=["w1"])
+        return drive(optimizer, *draw(8, shapes)) + snapshot(optimizer.variables)
+
+    shapes = [(37, 9), (9,), (), (2, 0)]
+    own = run(shapes)
+    monkeypatch.setattr(padding, "OWN_CODE_FOR", 0)
+    padding.seen.clear()
+    assert_same(run(shapes), own)
+    compiled = xla._cell.cache_info().misses
+    run([(11, 5), (5,), (5, 3)])
+    assert xla._cell.cache_info().misses == compiled
 
 
 def test_nothing_keeps_a_model_or_its_variables_alive():

@@ -10,7 +10,7 @@ from keras import ops
 from keras_ssm.backends import Tensor, Variable, arrays, path_of, storage
 from keras_ssm.backends.base.runner import Group
 from keras_ssm.backends.base.storage import Tally
-from keras_ssm.backends.base.types import Scalars, Shape, Unit
+from keras_ssm.backends.base.types import Reuse, Scalars, Shape, Unit
 from keras_ssm.engine import Composed
 from keras_ssm.engine.program import Plan, Program
 from keras_ssm.rules import Radius
@@ -74,7 +74,7 @@ class Probe:
         runner = program.runner
 
         def job(units: Sequence[Unit], grads: Sequence[Tensor], scalars: Scalars) -> list[Tensor]:
-            plans, rows = program.plans(scalars, grads), []
+            plans, rows = program.plans(scalars), []
             for unit, gradient in zip(units, grads, strict=True):
                 if runner.is_rows(gradient):
                     gradient = runner.gradient(gradient, unit.weight, keep_rows=False)
@@ -83,7 +83,7 @@ class Probe:
             return [ops.concatenate([table[:, :2], _histograms(table[:, 2:])], axis=1)]
 
         for group in groups:
-            (counts,) = runner.run(job, group, scalars, key="observe")
+            (counts,) = runner.run(job, group, scalars, Reuse("observe"))
             self._tally.add([i for unit in group[0] for i in unit.members], counts)
 
     def _observed(self, program: Program, plan: Plan, unit: Unit, gradient: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ import numpy as np
 
 from keras_ssm.backends import ActiveRunner, Tensor, Variable, arrays, storage
 from keras_ssm.backends.base.types import Scalars
-from keras_ssm.engine.program import COUNT, DECAY, RATE, SQUARES, Program
+from keras_ssm.engine.program import COUNT, DECAY, RATE, Program
 from keras_ssm.engine.settings import Rate
 from keras_ssm.engine.state import WithState
 from keras_ssm.engine.update import Observer, Update
@@ -101,14 +101,14 @@ class Composed(WithState):
         self._runner.counted(self._batches())
 
     def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
-        """Apply the formula to one weight. `apply` calls this only if a subclass overrides it."""
+        """Apply the formula to one weight, without clipping, weight decay or SSM's guard.
+
+        `apply` does those first, and calls this only if a subclass overrides it.
+        """
         scalars = {name: x for name, x in self._scalars().items() if name != DECAY}
         scalars[RATE] = arrays.cast(learning_rate, self._layout.dtype)
-        update = self._update()
-        if update.program.is_guarded(scalars):
-            scalars[SQUARES] = 0 * scalars[RATE]  # Like clipping, the guard is part of `apply`.
         gradient = self._runner.gradient(gradient, variable, self._keeps_rows())
-        update.step({self._index(variable): gradient}, scalars)
+        self._update().step({self._index(variable): gradient}, scalars)
 
     def watch(self, observer: Observer | None) -> None:
         """Show `observer` the steps that are traced from now on. None ends that."""

@@ -41,7 +41,7 @@ class Program:
 
     def step(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
         """Decay the weights and apply the formula."""
-        plans = self.plans(scalars, grads)
+        plans = self.plans(scalars)
         for unit, gradient in zip(units, grads, strict=True):
             plan = plans(unit.traits.dtype)
             decays = unit.traits.decays and DECAY in scalars
@@ -81,9 +81,8 @@ class Program:
             pair = [unit.slots[AVERAGE], unit.weight]
             self.runner.rewrite(average, *((pair, []) if period else (pair[:1], pair[1:])))
 
-    def plans(self, scalars: Scalars, grads: Sequence[Tensor]) -> Callable[[str], "Plan"]:
-        """Return the plan for each dtype. Unless `scalars` has their squares, `grads` are all."""
-        scalars = self.with_squares(scalars, grads)
+    def plans(self, scalars: Scalars) -> Callable[[str], "Plan"]:
+        """Return the plan for each dtype."""
         made: dict[str, Plan] = {}
         return lambda dtype: made.get(dtype) or made.setdefault(dtype, Plan(self, scalars, dtype))
 
@@ -98,12 +97,6 @@ class Program:
     def is_guarded(self, scalars: Scalars) -> bool:
         guard = self.constants.formula.guard
         return bool(guard and guard.bind(scalars).may_guard(Step(None, None, known=self.known)))
-
-    def with_squares(self, scalars: Scalars, grads: Sequence[Tensor]) -> Scalars:
-        """Add the sum of the squares of `grads`, if the guard needs it."""
-        if SQUARES in scalars or not self.is_guarded(scalars):
-            return scalars
-        return {**scalars, SQUARES: arrays.sum_of_squares(grads, keras.ops.dtype(scalars[RATE]))}
 
 
 class Plan:

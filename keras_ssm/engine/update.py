@@ -13,8 +13,8 @@ import keras
 
 from keras_ssm.backends import Tensor, Variable, arrays, is_trained
 from keras_ssm.backends.base.runner import Group
-from keras_ssm.backends.base.types import Scalars, Unit
-from keras_ssm.engine.program import COUNT, DECAY, RATE, Program
+from keras_ssm.backends.base.types import Reuse, Scalars, Unit
+from keras_ssm.engine.program import COUNT, DECAY, RATE, SQUARES, Program
 from keras_ssm.rules.formula import ACCUMULATOR
 
 # By the position of the weight.
@@ -82,15 +82,16 @@ class Update:
         """Take one step. `grads` also covers `absent`, whose last micro-batch gave None."""
         program, runner, scalars = self.program, self.program.runner, self.scalars()
         tensors = list(grads.values())
-        rows = any(map(runner.is_rows, tensors))
-        if self.clip or (rows and program.is_guarded(scalars)):
+        guarded = program.is_guarded(scalars)
+        if self.clip or (guarded and any(map(runner.is_rows, tensors))):
             tensors = runner.on_values(self.clip or list, tensors)
         grads = dict(zip(grads, tensors, strict=True))
         earlier = {i: grads.pop(i) for i in absent}
         groups = self._groups(grads)
-        if absent or len(groups) > 1 or self.observer or self.own_step or runner.joins:
-            grouped = [x for _, inputs in groups for x in inputs]
-            scalars = program.with_squares(scalars, [*grouped, *earlier.values()])
+        if guarded:
+            inputs = [*(x for _, grouped in groups for x in grouped), *earlier.values()]
+            squares = arrays.sum_of_squares(inputs, keras.ops.dtype(scalars[RATE]))
+            scalars = {**scalars, SQUARES: squares}
         if self.observer:
             self.observer.observe(program, groups, scalars)
         self._step(grads, groups, scalars)
@@ -119,13 +120,17 @@ class Update:
         return self._groups(dict.fromkeys(self._trained))
 
     def _groups(self, inputs: Gradients) -> list[Group]:
+        return self.program.runner.groups(self.units, inputs, self._joinable)
+
+    @property
+    def _joinable(self) -> bool:
         promises = self.program.constants.formula.promises
-        joinable = promises.elementwise and not promises.indexed
-        return self.program.runner.groups(self.units, inputs, joinable)
+        return promises.elementwise and not promises.indexed
 
     def _run(self, name: str, groups: Sequence[Group], scalars: Scalars) -> None:
-        program = self.program
-        shared = program.constants.formula.promises.built_in
-        key = (name, program.constants, *program.known) if shared else name
+        program, constants = self.program, self.program.constants
+        shared = constants.formula.promises.built_in
+        key = (name, constants, *program.known) if shared else name
+        reuse = Reuse(key, shared, flat=shared and self._joinable and not constants.lazy)
         for group in groups:
-            program.runner.run(getattr(program, name), group, scalars, key, shared)
+            program.runner.run(getattr(program, name), group, scalars, reuse)

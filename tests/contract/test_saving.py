@@ -9,6 +9,7 @@ from resume import compiled, state
 from support import (
     BACKEND,
     CONTRACT,
+    KERAS,
     ROOT,
     SETTINGS,
     assert_close,
@@ -106,18 +107,22 @@ def test_keras_file_continues_on_another_backend(runs, tmp_path):
 def test_golden_files_open_whole(path):
     """These files stand for what users have stored. Never write them again."""
     folder, name = path.parent, path.stem
-    models = [keras.models.load_model(path)]
+    # Keras cannot open the layers of a much later Keras.
+    models = [keras.models.load_model(path)] if KERAS >= (3, 15) else []
     if path.with_suffix(".weights.h5").exists():
         models.append(compiled(name))
         models[-1].load_weights(path.with_suffix(".weights.h5"))
     if path.with_suffix(".index").exists() and BACKEND == "tensorflow":
         models.append(compiled(name))
         checkpoint(models[-1]).read(str(folder / name))
+    if not models:
+        pytest.skip("there is only a file of a later Keras")
     for model in models:
         fit(model, 1)
         assert_close(state(model), arrays(folder / f"{name}-continued.npz"), 1e-4)
 
 
+@pytest.mark.skipif(KERAS < (3, 15), reason="the file is of a later Keras")
 def test_auto_of_format_2_stays_unguarded_through_further_saves(tmp_path):
     keras.models.load_model(GOLDEN / "format-2" / "SSM-auto.keras").save(tmp_path / "x.keras")
     assert keras.models.load_model(tmp_path / "x.keras").optimizer.threshold == "unguarded"

@@ -1,11 +1,21 @@
 """How a step is run: which weights go together, what is compiled, and on which replicas."""
 
 import abc
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from keras_ssm.backends.base.arrays import Arrays
-from keras_ssm.backends.base.types import Job, Move, Rewrite, Scalars, Tensor, Unit, Variable, wide
+from keras_ssm.backends.base.types import (
+    Job,
+    Move,
+    Reuse,
+    Rewrite,
+    Scalars,
+    Tensor,
+    Unit,
+    Variable,
+    wide,
+)
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Group = tuple[list[Unit], list[Tensor]]
@@ -95,15 +105,8 @@ class Runner(abc.ABC):
         """
         return [([units[i] for i in inputs], list(inputs.values()))]
 
-    def run(
-        self, job: Job, group: Group, scalars: Scalars, key: Hashable, shared: bool = False
-    ) -> Sequence[Tensor]:
-        """Run `job`, compiled if need be. It may return one tensor for each unit.
-
-        Args:
-            key: Equal for jobs with the same code.
-            shared: Whether the job uses its arguments alone, so that optimizers can share it.
-        """
+    def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
+        """Run `job`, compiled if need be. It may return one tensor for each unit."""
         return job(*group, scalars) or []
 
     def when(self, condition: Tensor, action: Callable[[], None], state: list[Variable]) -> None:

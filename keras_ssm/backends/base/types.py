@@ -1,7 +1,7 @@
 """The values that pass between the engine and a backend."""
 
 import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -104,6 +104,21 @@ class Move:
     elementwise: bool
     blind: bool
     linear: bool
+
+
+@dataclasses.dataclass(frozen=True)
+class Reuse:
+    """How widely a job's compiled code may serve.
+
+    Attributes:
+        key: Equal for jobs with the same code.
+        shared: The job uses its arguments alone, so that optimizers can share it.
+        flat: It also ignores shapes, so that it gives the same for weights joined end to end.
+    """
+
+    key: Hashable
+    shared: bool = False
+    flat: bool = False
 
 
 Job = Callable[[Sequence[Unit], Sequence[Tensor], Scalars], Sequence[Tensor] | None]

@@ -6,8 +6,18 @@ from typing import Any
 import tensorflow as tf
 
 from keras_ssm.backends.base.runner import Function, Group, Runner
-from keras_ssm.backends.base.types import Job, Move, Rewrite, Scalars, Tensor, Unit, Variable, wide
-from keras_ssm.backends.tensorflow import xla
+from keras_ssm.backends.base.types import (
+    Job,
+    Move,
+    Reuse,
+    Rewrite,
+    Scalars,
+    Tensor,
+    Unit,
+    Variable,
+    wide,
+)
+from keras_ssm.backends.tensorflow import padding, xla
 from keras_ssm.backends.tensorflow.arrays import TensorFlowArrays, native
 from keras_ssm.backends.tensorflow.rows import MergedRows, Rows, merge
 from keras_ssm.compat import internals
@@ -104,22 +114,24 @@ class TensorFlowRunner(Runner):
             tensors.append(x)
         return list(groups.values())
 
-    def run(
-        self, job: Job, group: Group, scalars: Scalars, key: Hashable, shared: bool = False
-    ) -> Sequence[Tensor]:
+    def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
         units, inputs = group
         device = native(units[0].weight).device
         watched = tf.config.functions_run_eagerly() or internals.tensorflow_op_callbacks()
         if self.is_rows(inputs[0]) or watched or not (self.xla and xla.works_on(device)):
             with internals.without_tensorflow_op_callbacks():
-                return super().run(job, group, scalars, key)
+                return super().run(job, group, scalars, reuse)
         dtypes = [(name, x.dtype) for name, x in scalars.items()]
-        own = (key, device, tf.executing_eagerly(), *dtypes, *(unit.members for unit in units))
+        own = (
+            reuse.key,
+            device,
+            tf.executing_eagerly(),
+            *dtypes,
+            *(unit.members for unit in units),
+        )
         with tf.device(device):
-            if own not in self._compiled and shared:
-                self._compiled[own] = xla.with_arguments(job, key, units, inputs, scalars)
-            elif own not in self._compiled:
-                self._compiled[own] = xla.with_captures(job, units, inputs, scalars)
+            if own not in self._compiled:
+                self._compiled[own] = _compile(job, reuse, group, scalars)
             return self._compiled[own](inputs, scalars) or []
 
     def when(self, condition: Tensor, action: Callable[[], None], state: list[Variable]) -> None:
@@ -153,3 +165,11 @@ class TensorFlowRunner(Runner):
     @staticmethod
     def plain(function: Function) -> Function:
         return tf.autograph.experimental.do_not_convert(function)
+
+
+def _compile(job: Job, reuse: Reuse, group: Group, scalars: Scalars) -> xla.Compiled:
+    if not reuse.shared:
+        return xla.with_captures(job, *group, scalars)
+    if reuse.flat and padding.is_due(group[0]):
+        return padding.with_padding(job, reuse.key, *group, scalars)
+    return xla.with_arguments(job, reuse.key, *group, scalars)

@@ -28,16 +28,13 @@ def works_on(device: str) -> bool:
 
 def with_captures(job: Job, units: Sequence[Unit], inputs: list[Tensor], scalars: Scalars) -> Any:
     """Compile a job for these very variables."""
-    return _trace(lambda inputs, scalars: job(units, inputs, scalars), True, inputs, scalars)
+    return trace(lambda inputs, scalars: job(units, inputs, scalars), True, inputs, scalars)
 
 
 def with_arguments(
     job: Job, key: Hashable, units: Sequence[Unit], inputs: list[Tensor], scalars: Scalars
 ) -> Compiled:
-    """Compile a job that gets its variables as arguments, unless its like was compiled before.
-
-    TensorFlow never frees what XLA has compiled, so a loop over models must not compile anew.
-    """
+    """Compile a job that gets its variables as arguments, so that other models can use it."""
     variables = [[_local(x) for x in (unit.weight, *unit.slots.values())] for unit in units]
     blanks = [dataclasses.replace(x, weight=None, slots=dict.fromkeys(x.slots)) for x in units]
 
@@ -48,17 +45,24 @@ def with_arguments(
         ]
         return job(units, inputs, scalars)
 
-    arguments = (variables, inputs, scalars)
+    layout = (key, variables[0][0].device, *((unit.traits, *unit.slots) for unit in units))
+    call = functools.partial(shared(layout, filled, variables, inputs, scalars), variables)
+    # An eager call would check each variable again every time.
+    return trace(lambda *x: call(*x), None, inputs, scalars) if tf.executing_eagerly() else call
+
+
+def shared(key: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Compile a function that ends with the scalars, unless its like was compiled before.
+
+    TensorFlow never frees what XLA has compiled, so a loop over models must not compile anew.
+    """
     specs = [(tuple(x.shape), x.dtype) for x in tf.nest.flatten(arguments) if x is not None]
-    layout = [(unit.traits, *unit.slots) for unit in units]
-    cell = _cell((key, variables[0][0].device, *scalars, *layout, *specs))
+    cell = _cell((key, *arguments[-1], *specs))
     if not cell:
-        cell.append(_trace(filled, True, *arguments))
+        cell.append(trace(function, True, *arguments))
         # It holds weak references to the first caller's variables, and would fail once they die.
         cell[0].set_variables([])
-    call = functools.partial(cell[0], variables)
-    # An eager call would check each variable again every time.
-    return _trace(lambda *x: call(*x), None, inputs, scalars) if tf.executing_eagerly() else call
+    return cell[0]
 
 
 @functools.lru_cache(maxsize=64)
@@ -72,7 +76,9 @@ def _local(variable: Variable) -> tf.Variable:
     return next(x for x in copies(variable) if x.device == device)
 
 
-def _trace(function: Callable[..., Any], jit: bool | None, *arguments: Any) -> Any:
+def trace(function: Callable[..., Any], jit: bool | None, *arguments: Any) -> Any:
+    """Return `function` as a graph for these arguments, and with `jit` as one for XLA."""
+
     def spec(x: Any) -> Any:
         return x if x is None or isinstance(x, tf.Variable) else tf.TensorSpec(x.shape, x.dtype)
 

@@ -1,12 +1,22 @@
 """Running a step on torch."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from keras_ssm.backends.base.runner import Group, Runner
-from keras_ssm.backends.base.types import Job, Move, Rewrite, Scalars, Tensor, Unit, Variable, wide
+from keras_ssm.backends.base.types import (
+    Job,
+    Move,
+    Reuse,
+    Rewrite,
+    Scalars,
+    Tensor,
+    Unit,
+    Variable,
+    wide,
+)
 from keras_ssm.backends.torch import joining
 from keras_ssm.backends.torch.arrays import TorchArrays, sharded_like
 from keras_ssm.backends.torch.joining import PIECE, Joined, JoinedUnit, is_plain, raw
@@ -123,11 +133,9 @@ class TorchRunner(Runner):
                 tensors.append(unit.inputs(list(map(left.pop, unit.members))))
         return [([*chosen, *(units[i] for i in left)], [*tensors, *left.values()])]
 
-    def run(
-        self, job: Job, group: Group, scalars: Scalars, key: Hashable, shared: bool = False
-    ) -> Sequence[Tensor]:
+    def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
         with torch.no_grad():
-            return super().run(job, group, scalars, key)
+            return super().run(job, group, scalars, reuse)
 
     def known(self, variable: Variable) -> float | None:
         if not _is_direct():
