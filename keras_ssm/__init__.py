@@ -1,4 +1,4 @@
-"""SSM and the classic optimizers for Keras 3."""
+"""EigenSSM, SSM and the classic optimizers for Keras 3."""
 
 from typing import TYPE_CHECKING, Any
 
@@ -13,6 +13,7 @@ from keras_ssm.optimizers import (
     Adadelta,
     Adagrad,
     Adam,
+    EigenSSM,
     Momentum,
     NAdam,
     Nadam,
@@ -42,6 +43,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "Composed",
+    "EigenSSM",
     "FreshStateWarning",
     "Momentum",
     "NAdam",

@@ -1,4 +1,4 @@
-"""SSM and the eight classic optimizers: each is a choice of rules for `Composed`.
+"""EigenSSM, SSM and the eight classic optimizers: each is a choice of rules for `Composed`.
 
 All take the `**kwargs` of `Composed`, and a `learning_rate` η that may be a Keras schedule. Those
 that Keras has too take its arguments in its order, with `*args` from `weight_decay` to `name`.
@@ -290,3 +290,42 @@ class SSM(_Preset):
         threshold = keras.optimizers.schedules.PiecewiseConstantDecay([last_step], [60.0, 30.0])
         paper: dict[str, Any] = {"learning_rate": 0.1, "momentum": 0.999, "curvature": "secant"}
         return cls(**(paper | {"threshold": threshold} | kwargs))
+
+
+@register
+class EigenSSM(_Preset):
+    """An optimizer that needs no rate, schedule or step count.
+
+    It divides each gradient by its root mean square in the weight's own eigenbasis, keeps the
+    weight near an average of its path, and lets each weight find its rate.
+
+    It is our design and not the SSM paper's. The rotation is after SOAP (Vyas et al. 2024), and the
+    average after Schedule-Free (Defazio et al. 2024).
+
+    Example:
+        ```python
+        model.compile(optimizer=keras_ssm.EigenSSM(), loss="mse")
+        ```
+
+    Args:
+        learning_rate: A ceiling on every weight's rate, in Adam's units. When a schedule or a
+            callback lowers it, all steps shrink in proportion.
+        beta_1: The average's share in the weight, in [0, 1).
+        beta_2: The decay of the mean square, in [0, 1).
+        epsilon: Added to its root. At least 1e-30.
+        block: The most rows or columns that are rotated together. 1 turns the rotation off.
+        base_rate: The rate of a vector, or a kernel with 64 inputs, at a gain of 1.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.1,
+        beta_1: float = 0.87,
+        beta_2: float = 0.99,
+        epsilon: float = 1e-8,
+        block: int = 128,
+        base_rate: float = 0.008,
+        **kwargs: Any,
+    ) -> None:
+        second = rules.EigenbasisFirst(beta_2, epsilon, block)
+        super().__init__(learning_rate, rules.SteeredLead(beta_1, base_rate), second, **kwargs)

@@ -18,7 +18,7 @@ SIZES = (
 )
 TIMED = (
     *("ssm", "ssm-clipped", "ssm-unguarded", "ssm-gradient", "ssm-secant", "ssm-lazy", "adam-lazy"),
-    *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam"),
+    *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam", "eigenssm"),
 )
 _OPTIMIZERS = (
     "ssm, sgd, momentum, nag, adagrad, rmsprop, adadelta, adam, nadam, or one of Keras's, such as "

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 
 import keras_ssm
+from keras_ssm.experiments.references.eigen import EigenReference
 from keras_ssm.experiments.references.elementwise import Reference
 
 BACKEND = keras.config.backend()
@@ -37,10 +38,12 @@ FIXED = {
     for curvature, threshold in (("history", 2.0), ("gradient", 2.0), ("secant", 0.25))
 }
 SWITCHED = FIXED | {"SSM-auto": {"momentum": 0.9, "threshold": "auto", "curvature": "history"}}
-SETTINGS = CLASSICS | SWITCHED | {"Adam-lazy": ADAM | {"lazy": True}}
+# Steps as large as the others', and blocks so small that a kernel has several.
+EIGEN = {"beta_1": 0.87, "beta_2": 0.99, "epsilon": 1e-8, "block": 4, "base_rate": 0.125}
+SETTINGS = CLASSICS | SWITCHED | {"Adam-lazy": ADAM | {"lazy": True}, "EigenSSM": EIGEN}
 every_optimizer = pytest.mark.parametrize("name", SETTINGS)
 # Between them, these use every kind of rule and every path through the engine.
-CONTRACT = ["Adagrad", "Adam-lazy", "SSM-secant", "SSM-auto"]
+CONTRACT = ["Adagrad", "Adam-lazy", "SSM-secant", "SSM-auto", "EigenSSM"]
 every_kind = pytest.mark.parametrize("name", CONTRACT)
 every_switch = pytest.mark.parametrize("name", SWITCHED)
 on = pytest.mark.backends
@@ -62,6 +65,8 @@ def make(name, /, learning_rate=None, **changes):
 
 
 def reference(name, weight, **changes):
+    if name == "EigenSSM":
+        return EigenReference(EIGEN | changes, weight)
     return Reference(name.split("-")[0], SETTINGS[name] | changes, weight)
 
 

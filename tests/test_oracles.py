@@ -165,9 +165,9 @@ def test_ssm_with_nesterov_and_threshold_0_is_keras_nesterov():
 @every_optimizer
 def test_state_has_the_documented_size(name):
     optimizer = make(name)
-    optimizer.build(variables_of([np.zeros(7)]))
-    two = {"Adadelta", "Adam", "Adam-lazy", "NAdam", "SSM-gradient", "SSM-secant"}
-    slots = [x for x in optimizer.variables if x.shape != ()]
+    optimizer.build(variables_of([np.zeros(9)]))
+    two = {"Adadelta", "Adam", "Adam-lazy", "NAdam", "SSM-gradient", "SSM-secant", "EigenSSM"}
+    slots = [x for x in optimizer.variables if x.shape != () and "steering" not in x.name]
     assert len(slots) == (0 if name == "SGD" else 2 if name in two else 1)
 
 

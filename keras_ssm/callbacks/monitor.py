@@ -1,20 +1,22 @@
-"""A callback that shows what the switch does."""
+"""A callback that shows what the switch and the gains do."""
 
 import math
 import os
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import keras
 import numpy as np
 
 from keras_ssm import checks
-from keras_ssm.backends import storage
+from keras_ssm.backends import is_trained, path_of, storage
 from keras_ssm.callbacks.probe import Counts, Probe
 from keras_ssm.callbacks.report import SwitchReport
 from keras_ssm.compat.patching import unwrap
 from keras_ssm.engine import Composed
+from keras_ssm.rules import Form, SteeredLead
+from keras_ssm.rules.gain import Steering
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -32,6 +34,8 @@ class StuckSwitchWarning(UserWarning):
 
 class SwitchMonitor(keras.callbacks.Callback):
     """Adds `momentum_dropped`, the share of coordinates that lost their momentum, to the logs.
+
+    For `EigenSSM` it adds `median_gain`, and reports the gain of each weight.
 
     It warns once in a `fit` if the switch is stuck, or the run has diverged. The step does the
     counting only during that `fit`.
@@ -55,6 +59,7 @@ class SwitchMonitor(keras.callbacks.Callback):
         self.quantiles = sorted(checks.UNIT.check("quantiles", q) for q in quantiles)
         self.reports: list[SwitchReport] = []
         self._probes: list[tuple[Composed, Probe]] = []
+        self._steered: list[Composed] = []
         self._warned: set[type[Warning]] = set()
 
     def on_train_begin(self, logs: Any = None) -> None:
@@ -64,14 +69,17 @@ class SwitchMonitor(keras.callbacks.Callback):
             model.optimizer.build(model.trainable_variables)
         inner = unwrap(model.optimizer)
         switched = [x for x in inner if isinstance(x, Composed) and x.switch]
-        if not switched:
+        self._steered = [
+            x for x in inner if isinstance(x, Composed) and isinstance(x.first, SteeredLead)
+        ]
+        if not (switched or self._steered):
             raise ValueError(
-                "SwitchMonitor needs an optimizer with a switch, such as `keras_ssm.SSM`. "
-                f"Received: {[type(x).__name__ for x in inner]}"
+                "SwitchMonitor needs an optimizer with a switch, such as `keras_ssm.SSM`, or "
+                f"`keras_ssm.EigenSSM`. Received: {[type(x).__name__ for x in inner]}"
             )
         self._probes = [(optimizer, Probe(optimizer)) for optimizer in switched]
         self._warned = set()
-        model.make_train_function(force=True)
+        model.make_train_function(force=bool(switched))
 
     def on_epoch_end(self, epoch: int, logs: dict[str, Any] | None = None) -> None:
         layers: dict[str, Counts] = {}
@@ -87,10 +95,13 @@ class SwitchMonitor(keras.callbacks.Callback):
             {layer: math.nan if diverged else counts.share for layer, counts in layers.items()},
             {q: total.quantile(q) for q in self.quantiles},
             DIVERGED if diverged else _advice(total, auto),
+            dict(pair for optimizer in self._steered for pair in _gains(optimizer)),
         )
         self.reports.append(report)
-        if logs is not None:
+        if logs is not None and self._probes:
             logs["momentum_dropped"] = report.dropped
+        if logs is not None and report.gains:
+            logs["median_gain"] = float(np.median(list(report.gains.values())))
         kind = RuntimeWarning if diverged else StuckSwitchWarning
         if report.advice and kind not in self._warned:
             self._warned.add(kind)
@@ -99,8 +110,8 @@ class SwitchMonitor(keras.callbacks.Callback):
     def on_train_end(self, logs: Any = None) -> None:
         for optimizer, _ in self._probes:
             optimizer.watch(None)
-        self._probes = []
-        self.model.make_train_function(force=True)
+        self.model.make_train_function(force=bool(self._probes))
+        self._probes, self._steered = [], []
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> "Figure":
         """Return a Matplotlib figure of the reports, and save it if `path` is given."""
@@ -112,6 +123,12 @@ class SwitchMonitor(keras.callbacks.Callback):
         if path is not None:
             figure.savefig(path, dpi=120)
         return figure
+
+
+def _gains(optimizer: Composed) -> Iterator[tuple[str, float]]:
+    for weight in filter(is_trained, optimizer.trained_weights):
+        steering = Steering.of(storage.read(optimizer.slots_of(weight)["steering"]))
+        yield path_of(weight), math.exp(steering.log_gain(Form.of(weight)))
 
 
 def _is_finite(weight: keras.Variable) -> bool:

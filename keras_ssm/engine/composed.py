@@ -103,9 +103,11 @@ class Composed(WithState):
     def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
         """Apply the formula to one weight, without clipping, weight decay or SSM's guard.
 
-        `apply` does those first, and calls this only if a subclass overrides it.
+        `apply` does those first, and calls this only if a subclass overrides it. A first
+        moment that `takes_decay` gets the decay here.
         """
-        scalars = {name: x for name, x in self._scalars().items() if name != DECAY}
+        decayed = not self._formula.first.takes_decay
+        scalars = {k: x for k, x in self._scalars().items() if not (decayed and k == DECAY)}
         scalars[RATE] = arrays.cast(learning_rate, self._layout.dtype)
         gradient = self._runner.gradient(gradient, variable, self._keeps_rows())
         self._update().step({self._index(variable): gradient}, scalars)

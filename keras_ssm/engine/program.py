@@ -112,7 +112,9 @@ class Plan:
         step = Step(
             values[RATE], values[COUNT], known=program.known, number=number, overwrite=overwrite
         )
-        self._decay = step.rate * values[DECAY] if DECAY in values else None
+        self._decay = values.get(DECAY)
+        if DECAY in values and not self.formula.first.takes_decay:
+            self._decay = step.rate * values[DECAY]
         self._step, self._squares = step, values.get(SQUARES)
         self._shared: dict[Traits, Rewrite] = {}
 
@@ -149,6 +151,8 @@ class Plan:
         *slots, gradient = tensors
         state = dict(zip(unit.traits.slots, slots, strict=True))
         step = self.step(unit.traits, weight)
+        if decays and self.formula.first.takes_decay:
+            step, decays = dataclasses.replace(step, decay=self._decay * weight), False
         change, new = self.formula(state, self.guarded(gradient, step), step)
         if decays:
             change = arrays.add_product(change, self._decay, weight)

@@ -27,7 +27,7 @@ _FIXED_ONCE_BUILT = (
 # Names that some optimizer takes, so that setting one on another is a mistake.
 _OF_SOME = (
     *("lr", "momentum", "nesterov", "threshold", "curvature", "probability", "epsilon", "rho"),
-    *("beta_1", "beta_2", "amsgrad", "centered", "initial_accumulator_value"),
+    *("beta_1", "beta_2", "amsgrad", "centered", "initial_accumulator_value", "block", "base_rate"),
 )
 
 

@@ -75,6 +75,11 @@ class WithState(WithSettings):
 
     # Slots
 
+    @property
+    def trained_weights(self) -> list[Variable]:
+        """The weights that the optimizer was built on."""
+        return [unit.weight for unit in self._layout.units]
+
     def slots_of(self, weight: Variable) -> Mapping[str, keras.Variable]:
         """Return one weight's slots by name."""
         return self._layout.units[self._index(weight)].slots

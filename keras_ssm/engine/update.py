@@ -107,7 +107,7 @@ class Update:
         if not self.own_step:
             return self._run("step", groups, scalars)
         grads = {i: self.program.guarded(self.units[i], x, scalars) for i, x in grads.items()}
-        if DECAY in scalars:
+        if DECAY in scalars and not self.program.constants.formula.first.takes_decay:
             self._run("decay", groups, scalars)
         for i, gradient in grads.items():
             self.own_step(gradient, self.units[i].weight, scalars[RATE])

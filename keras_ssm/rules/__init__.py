@@ -1,8 +1,10 @@
 """The parts of `weight -= m / sqrt(v + epsilon)`: first moments, second moments and switches."""
 
 from keras_ssm.backends.base.types import Form
+from keras_ssm.rules.averaging import Lead, SteeredLead
 from keras_ssm.rules.base import FirstMoment, Rule, SecondMoment, State, Switch
 from keras_ssm.rules.first import Gradient, LookAheadMean, LookAheadVelocity, Mean, Velocity
+from keras_ssm.rules.matrix import Eigenbasis, EigenbasisFirst
 from keras_ssm.rules.radius import Radius
 from keras_ssm.rules.second import (
     DebiasedMeanSquare,
@@ -18,9 +20,12 @@ from keras_ssm.rules.switches import Random, Sign
 __all__ = [
     "DebiasedMeanSquare",
     "DeltaRatio",
+    "Eigenbasis",
+    "EigenbasisFirst",
     "FirstMoment",
     "Form",
     "Gradient",
+    "Lead",
     "LookAheadMean",
     "LookAheadVelocity",
     "Mean",
@@ -34,6 +39,7 @@ __all__ = [
     "Sign",
     "Slot",
     "State",
+    "SteeredLead",
     "Step",
     "SumOfSquares",
     "Switch",

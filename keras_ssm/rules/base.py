@@ -114,9 +114,11 @@ class FirstMoment(Rule, abc.ABC):
 
     Attributes:
         memory: The slot that a switch clears, or None if there is no momentum.
+        takes_decay: Asks for `Step.decay`, which the engine then does not subtract at the rate η.
     """
 
     memory: ClassVar[str | None] = None
+    takes_decay: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, state: State, gradient: Tensor, step: Step) -> tuple[Tensor, State]:

@@ -1,6 +1,6 @@
 """Second moments: the v of `weight -= m / sqrt(v + epsilon)`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 from keras_ssm import checks
@@ -78,7 +78,7 @@ class MeanSquareFirst(MeanSquare):
         self, first: FirstMoment, state: State, gradient: Tensor, step: Step
     ) -> tuple[Tensor, State]:
         v, own = self(state, gradient, step)
-        m, moved = first(state, self.divide(gradient, v), step)
+        m, moved = first(state, self.divide(gradient, v), replace(step, gradient=gradient))
         return m, {**moved, **own}
 
 

@@ -50,6 +50,8 @@ class Step:
             scheduled one is NaN here.
         number: t as an integer, in a tensor unless Python knows it.
         overwrite: Whether nothing but the first moment reads its memory's old value.
+        gradient: The gradient, for a first moment that is called with a preconditioned one.
+        decay: `weight_decay` times the weight, for a first moment that `takes_decay`, or None.
     """
 
     rate: Tensor
@@ -60,6 +62,8 @@ class Step:
     known: Mapping[str, float] = dataclasses.field(default_factory=dict)
     number: Tensor = None
     overwrite: bool = False
+    gradient: Tensor = None
+    decay: Tensor = None
     _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

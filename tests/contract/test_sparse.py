@@ -63,9 +63,17 @@ def test_embedding_trains_like_a_dense_layer_on_one_hot_rows(name):
     tokens = np.array([[1, 1, 4], [0, 4, 4], [2, 1, 1], [4, 4, 4], [3, 0, 0]])
     (table,), ((targets,),) = draw(0, [(5, 2)])[0], draw(1, [(5, 3, 2)])[1]
     results = []
+
+    class Product(keras.Layer):
+        def build(self, shape):
+            self.table = self.add_weight((5, 2), name="embeddings")  # The name makes it a table.
+
+        def call(self, x):
+            return keras.ops.matmul(x, self.table)
+
     for layer, x in (
         (keras.layers.Embedding(5, 2), tokens),
-        (keras.layers.Dense(2, use_bias=False), np.eye(5, dtype="float32")[tokens]),
+        (Product(), np.eye(5, dtype="float32")[tokens]),
     ):
         model = keras.Sequential([keras.Input(x.shape[1:], dtype=x.dtype), layer])
         model.set_weights([table])

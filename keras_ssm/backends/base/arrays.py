@@ -4,7 +4,7 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from keras_ssm.backends.base.types import Tensor
+from keras_ssm.backends.base.types import Shape, Tensor
 
 Result = TypeVar("Result")
 
@@ -14,7 +14,10 @@ class Arrays(abc.ABC):
 
     sqrt: Callable[[Tensor], Tensor]
     expm1: Callable[[Tensor], Tensor]
+    exp: Callable[[Tensor], Tensor]
     maximum: Callable[[Tensor, Tensor], Tensor]
+    reshape: Callable[[Tensor, Shape], Tensor]
+    stack: Callable[[Sequence[Tensor]], Tensor]
 
     @abc.abstractmethod
     def cast(self, x: Any, dtype: str) -> Tensor:
@@ -31,6 +34,24 @@ class Arrays(abc.ABC):
     @abc.abstractmethod
     def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
         """Return the sum over all entries of all tensors. Sparse rows must not repeat."""
+
+    @abc.abstractmethod
+    def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
+        """Return the sum over some axes, or over all."""
+
+    @abc.abstractmethod
+    def pad_rows(self, x: Tensor, count: int) -> Tensor:
+        """Return a matrix with `count` more rows of zeros."""
+
+    @abc.abstractmethod
+    def matmul(
+        self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Tensor:
+        """Return the product of two matrices, or of two stacks of them."""
+
+    @abc.abstractmethod
+    def qr(self, x: Tensor) -> Tensor:
+        """Return Q, up to the signs of its columns, for a square matrix or a stack of them."""
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

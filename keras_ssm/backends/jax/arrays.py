@@ -8,7 +8,7 @@ import keras
 from jax import numpy as jnp
 
 from keras_ssm.backends.base.arrays import Arrays, Result
-from keras_ssm.backends.base.types import Tensor
+from keras_ssm.backends.base.types import Shape, Tensor
 
 _SMALL = 4096
 
@@ -16,6 +16,9 @@ _SMALL = 4096
 class JaxArrays(Arrays):
     sqrt = staticmethod(jnp.sqrt)
     expm1 = staticmethod(jnp.expm1)
+    exp = staticmethod(jnp.exp)
+    reshape = staticmethod(jnp.reshape)
+    stack = staticmethod(jnp.stack)
     maximum = staticmethod(jnp.maximum)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
@@ -35,6 +38,21 @@ class JaxArrays(Arrays):
             [jnp.concatenate(small)] if small else []
         )
         return jnp.stack([jnp.sum(x * x).astype(dtype) for x in parts]).sum()
+
+    def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
+        return jnp.sum(x, axes, keepdims=keepdims)
+
+    def pad_rows(self, x: Tensor, count: int) -> Tensor:
+        return jnp.pad(x, ((0, count), (0, 0)))
+
+    def matmul(
+        self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Tensor:
+        a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
+        return jnp.matmul(a, b, precision="highest")
+
+    def qr(self, x: Tensor) -> Tensor:
+        return jnp.linalg.qr(x)[0]
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from keras_ssm.backends.base.arrays import Arrays, Result
-from keras_ssm.backends.base.types import Tensor, Variable
+from keras_ssm.backends.base.types import Shape, Tensor, Variable
 
 
 def native(variable: Variable) -> Variable:
@@ -18,6 +18,9 @@ def native(variable: Variable) -> Variable:
 class TensorFlowArrays(Arrays):
     sqrt = staticmethod(tf.sqrt)
     expm1 = staticmethod(tf.math.expm1)
+    exp = staticmethod(tf.exp)
+    reshape = staticmethod(tf.reshape)
+    stack = staticmethod(tf.stack)
     maximum = staticmethod(tf.maximum)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
@@ -34,6 +37,20 @@ class TensorFlowArrays(Arrays):
     def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
         values = [x.values if isinstance(x, tf.IndexedSlices) else x for x in tensors]
         return 2 * tf.add_n([tf.cast(tf.nn.l2_loss(x), dtype) for x in values])
+
+    def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
+        return tf.reduce_sum(x, axes, keepdims)
+
+    def pad_rows(self, x: Tensor, count: int) -> Tensor:
+        return tf.pad(x, ((0, count), (0, 0)))
+
+    def matmul(
+        self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Tensor:
+        return tf.matmul(a, b, transpose_a, transpose_b)
+
+    def qr(self, x: Tensor) -> Tensor:
+        return tf.linalg.qr(x)[0]
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

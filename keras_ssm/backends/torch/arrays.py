@@ -7,7 +7,7 @@ import keras
 import torch
 
 from keras_ssm.backends.base.arrays import Arrays
-from keras_ssm.backends.base.types import Tensor
+from keras_ssm.backends.base.types import Shape, Tensor
 from keras_ssm.backends.torch.joining import Joined, is_plain, raw
 
 _WORD = (1 << 32) - 1
@@ -31,6 +31,9 @@ def _scrambled(x: Tensor) -> Tensor:
 class TorchArrays(Arrays):
     sqrt = staticmethod(torch.sqrt)
     expm1 = staticmethod(torch.expm1)
+    exp = staticmethod(torch.exp)
+    reshape = staticmethod(torch.reshape)
+    stack = staticmethod(torch.stack)
     maximum = staticmethod(torch.maximum)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
@@ -58,6 +61,20 @@ class TorchArrays(Arrays):
 
         with torch.no_grad():
             return self.cast(torch.stack(list(map(squares, tensors))).sum(), dtype)
+
+    def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
+        return torch.sum(x, axes, keepdims)
+
+    def pad_rows(self, x: Tensor, count: int) -> Tensor:
+        return torch.nn.functional.pad(x, (0, 0, 0, count))
+
+    def matmul(
+        self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False
+    ) -> Tensor:
+        return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
+
+    def qr(self, x: Tensor) -> Tensor:
+        return torch.linalg.qr(x)[0]
 
     def product(self, x: Tensor, y: Tensor, overwrite: bool = False) -> Tensor:
         return x.mul_(y) if overwrite else x * y

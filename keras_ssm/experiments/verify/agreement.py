@@ -1,5 +1,6 @@
 """Whether each optimizer, in `fit` on this device, goes where its float64 reference goes."""
 
+import functools
 import math
 import sys
 from typing import Any, NamedTuple
@@ -8,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_ssm.experiments import entrants
+from keras_ssm.experiments.references.eigen import EigenReference
 from keras_ssm.experiments.references.elementwise import Reference
 from keras_ssm.experiments.speed import steppers
 
@@ -24,6 +26,7 @@ CASES = (
     "ssm:threshold=2,curvature=gradient",
     "ssm:threshold=0.25,curvature=secant",
     *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam"),
+    "eigenssm:block=8",
 )
 
 
@@ -62,7 +65,9 @@ def gradients() -> list[np.ndarray]:
 def expected(optimizer: keras.Optimizer, given: list[np.ndarray]) -> list[np.ndarray]:
     """Return the reference's weights after the last step."""
     config = optimizer.get_config()
-    references = [Reference(type(optimizer).__name__, config, np.zeros(x)) for x in SHAPES]
+    kind = type(optimizer).__name__
+    make = EigenReference if kind == "EigenSSM" else functools.partial(Reference, kind)
+    references = [make(config, np.zeros(x)) for x in SHAPES]
     for step in zip(*given, strict=True):
         for reference, gradient in zip(references, step, strict=True):
             reference.step(gradient, config["learning_rate"], others=step)
