@@ -16,7 +16,7 @@ from keras_ssm.experiments.data import given
 from keras_ssm.experiments.records import Record
 from keras_ssm.experiments.results import Comparison, outcomes
 from keras_ssm.experiments.store import Store
-from keras_ssm.experiments.task import Callbacks, Loss, Metric, Task
+from keras_ssm.experiments.task import Callbacks, Loss, Metric, OneMetric, Task
 
 # Metrics whose names contain one of these are better when higher, and others when lower.
 _HIGHER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "r2", "iou", "cosine", "correlation")
@@ -27,7 +27,7 @@ def compare(
     data: given.Given,
     *,
     loss: Loss | None = None,
-    metric: Metric | None = None,
+    metric: Metric | Sequence[OneMetric] | None = None,
     optimizers: entrants.Optimizers = entrants.DEFAULT,
     learning_rates: Sequence[float] = (),
     schedule: Literal["constant", "cosine"] = "constant",
@@ -78,6 +78,10 @@ def compare(
         checks.refuse("schedule", schedule, '"constant" or "cosine"')
     limits.count("seeds", seeds)
     rates = sorted({checks.POSITIVE.check("learning_rates", rate) for rate in learning_rates})
+    if isinstance(metric, Sequence) and not isinstance(metric, str):
+        if len(metric) != 1:
+            checks.refuse("metric", metric, "one metric")
+        metric = metric[0]  # As `compile` takes it.
     field, (score, higher) = entrants.field(optimizers), _score(metric, higher_is_better)
     if batch_size is not None:
         checks.integer("batch_size", batch_size, 1)

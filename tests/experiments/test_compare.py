@@ -22,7 +22,7 @@ def compare(build=network, data=DATA, **changes):
 
 @on("torch")
 def test_regression_score_is_that_of_training_by_hand():
-    result = compare(metric="mae", optimizers={"mine": make("Momentum")}, epochs=3)
+    result = compare(metric=["mae"], optimizers={"mine": make("Momentum")}, epochs=3)
     w1, b1, w2, b2 = weights_of(fit_by_hand("Momentum", steps=3, batch_size=16))
     x, y = DATA[1]
     error = np.abs(np.tanh(x @ w1 + b1) @ w2 + b2 - y).mean()
@@ -165,6 +165,7 @@ def test_seeds_pair_the_start_and_the_batches():
         ({"optimizers": ["ssm:threshold=-1"]}, "`threshold` must be"),
         ({"optimizers": [keras_ssm.SSM]}, "`optimizers` must be"),
         ({"learning_rates": [0]}, "`learning_rates` must be"),
+        ({"metric": ["mae", "mse"]}, "one metric"),
         ({"seeds": 0}, "`seeds` must be"),
         ({"metric": lambda y, p: y}, "higher_is_better"),
     ],

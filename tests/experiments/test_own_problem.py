@@ -218,6 +218,8 @@ def test_tf_data_that_shuffles_or_augments():
     assert score((jittered, test.batch(3))) == by_fit(network, TRAIN, TEST)
     with pytest.raises(ValueError, match="repeats for ever"):
         compare(train.repeat().batch(4))
+    with pytest.raises(ValueError, match="must be batched"):
+        compare(train)
 
 
 @on("torch")

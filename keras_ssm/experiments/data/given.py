@@ -110,7 +110,10 @@ def _split(name: str, parts: Any) -> Split:
     split = Split(*(None if part is None else convert(part) for part in parts))
     sizes = {len(array) if array.ndim else 0 for array in keras.tree.flatten(split.parts)}
     if len(sizes) != 1 or 0 in sizes:
-        raise ValueError(f"The {name} arrays need one row per example. Their lengths: {sizes}")
+        raise ValueError(
+            f"The {name} arrays need one row per example, and a data set must be batched, as by "
+            f"`.batch(32)`. Their lengths: {sizes}"
+        )
     return split
 
 
