@@ -21,8 +21,8 @@ TIMED = (
     *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam", "eigenssm"),
 )
 _OPTIMIZERS = (
-    "ssm, sgd, momentum, nag, adagrad, rmsprop, adadelta, adam, nadam, or one of Keras's, such as "
-    "keras.adamw; settings follow a colon, as in ssm:threshold=10,curvature=gradient"
+    "eigenssm, ssm, sgd, momentum, nag, adagrad, rmsprop, adadelta, adam, nadam, or one of "
+    "Keras's, such as keras.adamw; settings follow a colon, as in ssm:threshold=10,momentum=0.8"
 )
 _DATA = "mnist, fashion_mnist, cifar10, cifar100, an .npz file, or a folder with one per class"
 
@@ -50,7 +50,7 @@ def _share(text: str) -> float:
 
 def parser() -> argparse.ArgumentParser:
     """Return the parser of all commands."""
-    top = argparse.ArgumentParser(prog="keras-ssm", description="See whether SSM helps.")
+    top = argparse.ArgumentParser(prog="keras-ssm", description="See if EigenSSM or SSM helps.")
     top.add_argument("--version", action="store_true", help="show the version and exit")
     commands = top.add_subparsers(dest="command", metavar="COMMAND")
     for name, text, define in (
@@ -74,7 +74,7 @@ def _compare(sub: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="NAME",
-        help=f"{_OPTIMIZERS} (default: ssm momentum adam)",
+        help=f"{_OPTIMIZERS} (default: ssm momentum adam eigenssm)",
     )
     add(
         "--learning-rate",

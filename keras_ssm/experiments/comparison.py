@@ -58,7 +58,8 @@ def compare(
             `{output name: metric}` for one of several outputs. Defaults to the loss.
         optimizers: Names as for `--optimizers`, or optimizers by label. Each run gets a copy.
         learning_rates: No rate keeps each optimizer's own, one applies to all, several are swept.
-            For an optimizer with a schedule, a rate is the schedule's peak.
+            For an optimizer with a schedule, a rate is the schedule's peak. A sweep, like
+            `schedule`, leaves `EigenSSM` at its default rate alone.
         schedule: `cosine` gives a warm-up and a decay to each optimizer that has no schedule.
         epochs: The length of each run.
         batch_size: The size of each batch. Defaults to that of batched data, or else to 64.
@@ -108,8 +109,9 @@ def compare(
     store = None if out is None else Store(Path(out, "runs"))
     if out is not None:
         Path(out).mkdir(parents=True, exist_ok=True)
-    if schedule == "cosine":
-        field = {label: entrants.with_cosine(x, feed.steps * epochs) for label, x in field.items()}
+    alone = {label for label, x in field.items() if entrants.tunes_itself(x) and len(rates) != 1}
+    for label in field.keys() - alone if schedule == "cosine" else ():
+        field[label] = entrants.with_cosine(field[label], feed.steps * epochs)
     field = earlier.with_earlier_defaults(field, tuning, store, rates)
 
     def at(label: str, rate: float, task: Task) -> keras.Optimizer:
@@ -122,7 +124,8 @@ def compare(
         return [run(first + i) for i in range(seeds)]
 
     # Every copy is made first, so that an optimizer which allows none does not fail after hours.
-    trials = {label: {rate: at(label, rate, tuning) for rate in rates} for label in field}
+    tuned = [label for label in field if rates and label not in alone]
+    trials = {label: {rate: at(label, rate, tuning) for rate in rates} for label in tuned}
     sweep = {
         label: {rate: repeat(tuning, label, x, 0) for rate, x in by_rate.items()}
         for label, by_rate in trials.items()
@@ -130,7 +133,7 @@ def compare(
     }
     runs = {}
     for label, optimizer in field.items():
-        if rates:
+        if label in tuned:
             best = sweeps.best_rate(outcomes(sweep[label]), higher) if swept else rates[0]
             optimizer = at(label, best, final)
         runs[label] = repeat(final, label, optimizer, seeds * swept)

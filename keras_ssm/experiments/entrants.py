@@ -14,7 +14,7 @@ from keras_ssm.engine import Composed
 from keras_ssm.experiments import schedules
 
 Optimizers: TypeAlias = Sequence[str] | Mapping[str, keras.Optimizer | str]
-DEFAULT = ("ssm", "momentum", "adam")
+DEFAULT = ("ssm", "momentum", "adam", "eigenssm")
 
 OURS: dict[str, type[keras.Optimizer]] = {
     name.lower(): kind
@@ -84,6 +84,12 @@ def blaming(label: str) -> Iterator[None]:
     except Exception as error:
         error.add_note(f"The optimizer was {label}.")
         raise
+
+
+def tunes_itself(optimizer: keras.Optimizer) -> bool:
+    """Whether this is EigenSSM at its default rate, which is meant to race with no schedule."""
+    default = copying.rate_of(optimizers.EigenSSM())
+    return isinstance(optimizer, optimizers.EigenSSM) and copying.rate_of(optimizer) == default
 
 
 def at_rate(

@@ -47,6 +47,7 @@ class Comparison:
             median, low, high = sweeps.spread([x.score for x in runs], self.higher_is_better)
             rates = [trials[0].rate for trials in self.sweep.get(label, {}).values()]
             edge = runs[0].rate in rates[:1] + rates[-1:]
+            note = "best rate is at the edge of the grid" * edge
             rows.append(
                 {
                     "optimizer": label,
@@ -56,7 +57,7 @@ class Comparison:
                     "high": high,
                     "diverged": sum(record.failed for record in runs),
                     "seeds": len(runs),
-                    "note": "best rate is at the edge of the grid" * edge,
+                    "note": "not tuned" if self.sweep and not rates else note,
                     "baseline": self.baseline.score,
                 }
             )

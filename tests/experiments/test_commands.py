@@ -97,6 +97,8 @@ def test_reproduce_takes_other_optimizers_through_the_same_drops():
         protocols.with_threshold(40): pytest.approx([0.1, 0.01]),
     }
     assert field[protocols.with_threshold(40)].curvature == "secant"
+    usual = reproduce.contestants(protocols.PROTOCOLS["cifar10-resnet"], 22, 10)
+    assert copying.rate_of(usual["EigenSSM"]) == copying.rate_of(keras_ssm.EigenSSM())
 
 
 @on("torch")

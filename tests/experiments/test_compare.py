@@ -39,8 +39,9 @@ def scores(result):
     return [[x.curve("train_loss").tolist(), x.curve().tolist()] for x in result.runs["SSM"]]
 
 
-def test_killed_run_continues_exactly_and_a_finished_one_is_reused(tmp_path, monkeypatch):
-    settings = {"epochs": 3, "batch_size": 4, "optimizers": {"SSM": keras_ssm.SSM(use_ema=True)}}
+@pytest.mark.parametrize("name", ["ssm:use_ema=true", pytest.param("eigenssm", marks=on("torch"))])
+def test_killed_run_continues_exactly_and_a_finished_one_is_reused(name, tmp_path, monkeypatch):
+    settings = {"epochs": 3, "batch_size": 4, "optimizers": {"SSM": name}}
     wanted = scores(compare(with_dropout, **settings))
     real, epochs = runner._Training.epoch, []
 
@@ -123,6 +124,17 @@ def test_sweep_chooses_on_validation_and_scores_fresh_seeds_on_test(tmp_path):
     assert result.sweep["SGD"][0.1][0].settings["data"]["train"] == 15
     assert (tmp_path / "sweep.png").exists()
     assert "edge of the grid" in str(compare(optimizers=["sgd"], learning_rates=rates[:2]))
+
+
+@on("torch")
+def test_eigen_ssm_races_by_default_and_only_a_single_rate_changes_it():
+    plain = keras_ssm.compare(network, DATA, loss="mse", epochs=2, seeds=2, batch_size=16)
+    assert list(plain.runs) == ["SSM", "Momentum", "Adam", "EigenSSM"]
+    field = {"ours": "eigenssm", "capped": "eigenssm:learning_rate=0.01"}
+    swept = compare(optimizers=field, learning_rates=[1e-5, 1e-4], schedule="cosine")
+    assert (list(swept.sweep), swept.rows[0]["note"]) == (["capped"], "not tuned")
+    assert swept.runs["ours"][0].score == plain.runs["EigenSSM"][1].score
+    assert compare(optimizers=["eigenssm"], learning_rates=[2e-5]).rows[0]["learning_rate"] == 2e-5
 
 
 @on("torch")

@@ -98,7 +98,7 @@ PROTOCOLS = {
             Figure(220, 220, {MOMENTUM: "99.8", PAPER: "99.8"}, training=True),
         ),
         drops={100: 0.01, 200: 0.0001},
-        controls=(SLOWER,),
+        controls=(SLOWER, EIGEN),
     ),
     "cifar10-densenet": Protocol(
         "cifar10",

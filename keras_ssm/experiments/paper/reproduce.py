@@ -80,6 +80,9 @@ def contestants(
             label = protocols.with_threshold(int(tail.split("=")[1])) if label in fixed else label
         else:
             label, optimizer = entrants.parse(text)
+        if "learning_rate=" not in tail and entrants.tunes_itself(optimizer):
+            field[label] = optimizer
+            continue
         start = float(f"{copying.rate_of(optimizer):.6g}")
         if "learning_rate=" not in tail and type(optimizer) in _AT_PAPERS_RATE:
             start = protocols.RATE
