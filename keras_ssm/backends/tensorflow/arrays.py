@@ -36,6 +36,11 @@ class TensorFlowArrays(Arrays):
 
     def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
         values = [x.values if isinstance(x, tf.IndexedSlices) else x for x in tensors]
+        # Each sum is a kernel of its own, so the vectors become one.
+        vectors = [tf.cast(x, dtype) for x in values if x.shape.rank == 1]
+        values = [x for x in values if x.shape.rank != 1] + (
+            [tf.concat(vectors, 0)] if vectors else []
+        )
         return 2 * tf.add_n([tf.cast(tf.nn.l2_loss(x), dtype) for x in values])
 
     def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
