@@ -234,7 +234,7 @@ class SSM(_Preset):
 
     `u ← γ·keep·u + ηg` and `θ ← θ − u`. With a number as the threshold,
     `keep = (1 + g²)^1.5 / bend > threshold`. With `"auto"`, a guard shortens a step ηg that is
-    longer than 0.1, and `keep = ηg·(ηg − u) < 0.001² + (0.02θ)²`.
+    longer than 0.1, and momentum stays where that step is near u and not suddenly large.
 
     After Wen, Yang, Zhang and Zhang, "Deep Learning and Optimization Algorithm Based on Momentum
     Separation", Computer Simulation 2022(2). The estimates of `bend` are our reconstruction, and

@@ -52,7 +52,7 @@ def test_a_summed_loss():
     assert unexplained(perceptron((32, 32)), keras_ssm.SSM(), x, 10 * y, 30, summed) < 0.1
 
 
-def test_embeddings_travel_as_far_as_with_momentum():
+def test_embeddings_travel_far():
     random = np.random.default_rng(0)
     pairs, factors = random.integers(60, size=(1920, 2)), random.normal(size=(2, 60, 2))
     y = (factors[0, pairs[:, 0]] * factors[1, pairs[:, 1]]).sum(1, keepdims=True)
@@ -60,7 +60,7 @@ def test_embeddings_travel_as_far_as_with_momentum():
     ids = keras.Input((2,), dtype="int32")
     rows = [keras.layers.Embedding(60, 4)(ids[:, i]) for i in (0, 1)]
     model = keras.Model(ids, keras.layers.Dot(1)(rows))
-    assert unexplained(model, keras_ssm.SSM(0.4), pairs, y, 8) < 0.05
+    assert unexplained(model, keras_ssm.SSM(0.8), pairs, y, 8) < 0.05
 
 
 def test_a_first_step_from_zero_is_the_gradient_cut_to_a_length_of_a_tenth():

@@ -101,10 +101,10 @@ class Composed(WithState):
         self._runner.counted(self._batches())
 
     def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
-        """Apply the formula to one weight, without clipping, weight decay or SSM's guard.
+        """Apply the formula to one weight, without clipping, weight decay or SSM's norm.
 
-        `apply` does those first, and calls this only if a subclass overrides it. A first
-        moment that `takes_decay` gets the decay here.
+        `apply` calls this only if a subclass overrides it, after it has clipped, guarded and
+        decayed. A first moment that `takes_decay` gets the decay here.
         """
         decayed = not self._formula.first.takes_decay
         scalars = {k: x for k, x in self._scalars().items() if not (decayed and k == DECAY)}

@@ -115,7 +115,7 @@ class Plan:
         self._decay = values.get(DECAY)
         if DECAY in values and not self.formula.first.takes_decay:
             self._decay = step.rate * values[DECAY]
-        self._step, self._squares = step, values.get(SQUARES)
+        self._step = dataclasses.replace(step, squares=values.get(SQUARES))
         self._shared: dict[Traits, Rewrite] = {}
 
     def step(self, traits: Traits, weight: Tensor) -> Step:
@@ -126,8 +126,8 @@ class Plan:
 
     def guarded(self, gradient: Tensor, step: Step) -> Tensor:
         """Return the gradient that the formula gets."""
-        guard = None if self._squares is None else self.formula.guard
-        return guard.guarded(gradient, self._squares, step) if guard else gradient
+        guard = None if step.squares is None else self.formula.guard
+        return guard.guarded(gradient, step) if guard else gradient
 
     def move(self, unit: Unit, decays: bool, gradient: Tensor) -> Move:
         """Return the step of one unit, for its backend to take."""

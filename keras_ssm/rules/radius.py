@@ -15,8 +15,8 @@ Curvature = Literal["history", "gradient", "secant"]
 CURVATURES = ("history", "gradient", "secant")
 # Stored runs continue with these numbers, so others would need another word.
 _BOUND, _GROWTH = 0.1, 0.2  # The guard's longest step, and what a unit of weight adds to it.
-_FLOOR, _SHARE = 0.001, 0.02  # The bend that "auto" allows: at least, and as a share of the weight.
-_LIMIT = 0.002  # The bend that "unguarded" allows.
+_LIMIT, _WIDENING = 0.002, 0.2  # The bend that a word allows, and what a squared length adds.
+_FLOOR, _SHARE = 0.001, 0.02  # The largest sudden step: at least, and as a share of the weight.
 _UNGUARDED, _AUTO = -1.0, -2.0
 # The key that marks a config's "auto" as the guarded one.
 AUTO_VERSION = "auto_version"
@@ -78,17 +78,14 @@ class Radius(Switch):
     def __call__(
         self, state: State, gradient: Tensor, velocity: Tensor, step: Step
     ) -> tuple[Tensor, State]:
-        tests = {
-            _AUTO: lambda: self._relative(gradient, velocity, step),
-            _UNGUARDED: lambda: self._absolute(state, gradient, velocity, step),
-        }
-        word = self._word(step)
+        word, inputs = self._word(step), (state, gradient, velocity, step)
+        tests = {_AUTO: self._automatic, _UNGUARDED: self._unguarded}
         if isinstance(word, float):
-            keep = tests[word]() if word < 0 else self._test(state, gradient, velocity, step)
+            keep = tests.get(word, self._test)(*inputs)
         else:  # A compiled step does not know the threshold, so it holds all tests.
-            keep = self._test(state, gradient, velocity, step)
+            keep = self._test(*inputs)
             for number, test in tests.items():
-                keep = arrays.where(self._is(number, step), test(), keep)
+                keep = arrays.where(self._is(number, step), test(*inputs), keep)
         return keep, dict.fromkeys(self.slots(), gradient)
 
     def may_guard(self, step: Step) -> bool:
@@ -96,14 +93,12 @@ class Radius(Switch):
         word = self._word(step)
         return not isinstance(word, float) or word == _AUTO
 
-    def guarded(self, gradient: Tensor, squares: Tensor, step: Step) -> Tensor:
-        """Return a gradient as the guard leaves it, given the sum of the squares of all of them."""
+    def guarded(self, gradient: Tensor, step: Step) -> Tensor:
+        """Return a gradient as the guard leaves it."""
 
         def shares() -> tuple[Tensor, Tensor]:
-            length = step.rate * arrays.sqrt(squares)
-            # A gradient that is not finite must show in its own weight, and in no other.
-            long = (length > _BOUND) & (length < math.inf) & self._is(_AUTO, step)
-            share = _BOUND / arrays.where(long, length, _BOUND)
+            length = self._length(step)
+            share = _BOUND / arrays.where(length > _BOUND, length, _BOUND)
             return share, _GROWTH * share
 
         share, growth = step.once("guard", shares)
@@ -138,15 +133,27 @@ class Radius(Switch):
     def _is(self, number: float, step: Step) -> Tensor:
         return step.once(("word", number), lambda: self._number == number)
 
-    def _relative(self, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
+    def _length(self, step: Step) -> Tensor:
+        """Return `‖ηg‖` over all weights where the guard is on, and else 0."""
+
+        def length() -> Tensor:
+            found = step.rate * arrays.sqrt(step.squares)
+            # A gradient that is not finite must show in its own weight, and in no other.
+            return arrays.where((found < math.inf) & self._is(_AUTO, step), found, 0.0)
+
+        return 0.0 if step.squares is None else step.once("length", length)
+
+    def _unguarded(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
+        return arrays.less(abs(self._change(state, gradient, velocity, step)), _LIMIT)
+
+    def _automatic(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
         push = step.rate * gradient
         bend = push - velocity
-        bend *= push
-        bend = arrays.add_product(bend, step.weight, step.weight, -(_SHARE**2), overwrite=True)
-        return arrays.less(bend, _FLOOR**2)
-
-    def _absolute(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
-        return arrays.less(abs(self._change(state, gradient, velocity, step)), _LIMIT)
+        push *= bend
+        push = arrays.add_product(push, step.weight, step.weight, -(_SHARE**2), overwrite=True)
+        bend *= arrays.sign(gradient)  # Without a gradient, nothing bends.
+        limit = step.once("limit", lambda: _LIMIT + _WIDENING * self._length(step) ** 2)
+        return arrays.both(arrays.less(abs(bend), limit), arrays.less(push, _FLOOR**2))
 
     def _test(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
         # With q = 1 + g², the test is q > (threshold·bend/q)². It needs no root, and an overflow

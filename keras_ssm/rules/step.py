@@ -52,6 +52,7 @@ class Step:
         overwrite: Whether nothing but the first moment reads its memory's old value.
         gradient: The gradient, for a first moment that is called with a preconditioned one.
         decay: `weight_decay` times the weight, for a first moment that `takes_decay`, or None.
+        squares: The sum of the squares of all weights' gradients, if SSM's guard may be on.
     """
 
     rate: Tensor
@@ -64,6 +65,7 @@ class Step:
     overwrite: bool = False
     gradient: Tensor = None
     decay: Tensor = None
+    squares: Tensor = None
     _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

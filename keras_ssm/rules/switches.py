@@ -4,8 +4,6 @@ import zlib
 from dataclasses import dataclass
 from typing import ClassVar
 
-import keras
-
 from keras_ssm import checks
 from keras_ssm.backends import Tensor, arrays
 from keras_ssm.rules.base import Schedule, State, Switch, register
@@ -23,7 +21,7 @@ class Sign(Switch):
         self, state: State, gradient: Tensor, velocity: Tensor, step: Step
     ) -> tuple[Tensor, State]:
         # The plain product of two tiny values would round to zero and lose its sign.
-        return keras.ops.sign(gradient) * velocity >= 0, {}
+        return arrays.sign(gradient) * velocity >= 0, {}
 
 
 @register

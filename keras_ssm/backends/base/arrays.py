@@ -14,6 +14,7 @@ class Arrays(abc.ABC):
 
     sqrt: Callable[[Tensor], Tensor]
     expm1: Callable[[Tensor], Tensor]
+    sign: Callable[[Tensor], Tensor]
     exp: Callable[[Tensor], Tensor]
     maximum: Callable[[Tensor, Tensor], Tensor]
     reshape: Callable[[Tensor, Shape], Tensor]
@@ -78,6 +79,10 @@ class Arrays(abc.ABC):
     def less(self, x: Tensor, y: Tensor) -> Tensor:
         """Return a mask for `masked` that holds where `x < y`. It may overwrite `x`."""
         return x < y
+
+    def both(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return where two results of `less` hold. It may overwrite `x`."""
+        return x & y
 
     def at_most(self, x: Tensor, limit: float) -> Tensor:
         """Return the lesser of `x` and `limit`. It may overwrite `x`."""

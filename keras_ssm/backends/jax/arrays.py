@@ -19,6 +19,7 @@ class JaxArrays(Arrays):
     exp = staticmethod(jnp.exp)
     reshape = staticmethod(jnp.reshape)
     stack = staticmethod(jnp.stack)
+    sign = staticmethod(jnp.sign)
     maximum = staticmethod(jnp.maximum)
 
     def cast(self, x: Any, dtype: str) -> Tensor:

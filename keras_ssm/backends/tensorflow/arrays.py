@@ -21,6 +21,7 @@ class TensorFlowArrays(Arrays):
     exp = staticmethod(tf.exp)
     reshape = staticmethod(tf.reshape)
     stack = staticmethod(tf.stack)
+    sign = staticmethod(tf.sign)
     maximum = staticmethod(tf.maximum)
 
     def cast(self, x: Any, dtype: str) -> Tensor:

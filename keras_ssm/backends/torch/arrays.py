@@ -34,6 +34,7 @@ class TorchArrays(Arrays):
     exp = staticmethod(torch.exp)
     reshape = staticmethod(torch.reshape)
     stack = staticmethod(torch.stack)
+    sign = staticmethod(torch.sign)
     maximum = staticmethod(torch.maximum)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
@@ -97,6 +98,9 @@ class TorchArrays(Arrays):
 
     def less(self, x: Tensor, y: Tensor) -> Tensor:
         return x.lt_(y)
+
+    def both(self, x: Tensor, y: Tensor) -> Tensor:
+        return x.mul_(y)
 
     def masked(self, x: Tensor, mask: Tensor, overwrite: bool = False) -> Tensor:
         return self.product(x, mask, overwrite)

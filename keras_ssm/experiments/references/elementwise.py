@@ -66,6 +66,8 @@ class Reference:
         found = radius(s["curvature"], g, self.previous, self.a, rate)
         if s["threshold"] == "auto":
             keep = (rate * g) ** 2 < rate * g * self.a + np.hypot(0.001, self.weight / 50) ** 2
+            length = rate * self.norm if self.norm < np.inf else 0
+            keep &= (g == 0) | (np.abs(rate * g - self.a) < 0.002 + length**2 / 5)
         elif s["threshold"] == "unguarded":
             keep = np.abs(rate * g - self.a) < 0.002
         else:
