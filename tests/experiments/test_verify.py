@@ -84,10 +84,11 @@ def test_stopped_command_continues_where_it_was(verify, tmp_path, monkeypatch):
 
     monkeypatch.setattr(runner._Training, "epoch", dies_once)
     monkeypatch.setattr(models, "by_name", lambda _: models.mlp)
+    monkeypatch.setattr(models, "resnet", lambda: models.mlp((4,)))
     assert verify(words) == 130
     before = (tmp_path / "report.md").read_text()
     assert before.count("| ok ") == len(agreement.CASES)
-    assert "| keras_ssm " in before
+    assert "| eigenssm " in before
     monkeypatch.delattr(benchmark, "run")
     assert verify(words) == 0
     assert epochs.pop(4) == ("SSM.from_paper", 2)

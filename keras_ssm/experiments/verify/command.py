@@ -12,6 +12,7 @@ from keras_ssm.experiments import records, report
 from keras_ssm.experiments.paper import reproduce, rosenbrock
 from keras_ssm.experiments.paper.protocols import PROTOCOLS
 from keras_ssm.experiments.speed import benchmark, steppers
+from keras_ssm.experiments.speed.entries import ENTRIES
 from keras_ssm.experiments.verify import agreement
 
 
@@ -72,7 +73,8 @@ def _sections(plan: Plan, machine: str, out: Path) -> Iterator[tuple[str, str]]:
     for size in plan.sizes if "speed" in plan.stages else ():
         folder = out / "speed" / f"{size}-{records.digest([machine, plan.rounds])}"
         if not (table := folder / "table.md").exists():
-            _write(table, benchmark.run([size], [], plan.rounds, True, folder))
+            names = list(ENTRIES) if size == "25m" else ["ssm", "eigenssm"]
+            _write(table, benchmark.run([size], names, plan.rounds, True, folder))
         yield f"Speed: {size}", table.read_text(encoding="utf-8").strip()
     for name in plan.experiments if "paper" in plan.stages else ():
         if name not in PROTOCOLS:
