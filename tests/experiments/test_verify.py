@@ -7,7 +7,7 @@ from support import on
 from keras_ssm import rules
 from keras_ssm.experiments import entrants, models, runner
 from keras_ssm.experiments.paper.protocols import PROTOCOLS
-from keras_ssm.experiments.speed import benchmark
+from keras_ssm.experiments.speed import benchmark, sizes
 from keras_ssm.experiments.verify import agreement
 from keras_ssm_cli import arguments, main
 
@@ -84,7 +84,7 @@ def test_stopped_command_continues_where_it_was(verify, tmp_path, monkeypatch):
 
     monkeypatch.setattr(runner._Training, "epoch", dies_once)
     monkeypatch.setattr(models, "by_name", lambda _: models.mlp)
-    monkeypatch.setattr(models, "resnet", lambda: models.mlp((4,)))
+    monkeypatch.setitem(sizes.MODELS, "resnet20", lambda: models.mlp((4,)))
     assert verify(words) == 130
     before = (tmp_path / "report.md").read_text()
     assert before.count("| ok ") == len(agreement.CASES)
