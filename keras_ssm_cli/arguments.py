@@ -14,7 +14,7 @@ SURFACES = ("rosenbrock", "beale", "saddle", "ravine")
 WORKLOADS = ("regression", "cnn", "transformer", "fine-tuning", "resnet")
 SIZES = (
     *("resnet20", "25m", "250m", "fit", "1000-variables", "mobilenet", "densenet121"),
-    *("transformer", "fit-mobilenet", "fit-transformer", "rows-1k", "rows-100k", "rows-1k-of-10m"),
+    *("transformer", "fit-mobilenet", "fit-transformer", "rows-1k", "rows-100k", "rows-1k-of-100k"),
 )
 TIMED = (
     *("ssm", "ssm-clipped", "ssm-unguarded", "ssm-gradient", "ssm-secant", "ssm-lazy", "adam-lazy"),

@@ -80,9 +80,10 @@ def test_a_summed_loss_trains_like_a_mean_one():
     assert_close(summed.get_weights(), mean.get_weights())
 
 
-def test_a_compiled_step_changes_between_auto_and_a_number():
+@pytest.mark.parametrize("first", ["auto", 30.0])
+def test_a_compiled_step_changes_between_auto_and_a_number(first):
     start, gradients = draw(9, [(30,)], scale=10)
-    variables, optimizer = variables_of([0 * start[0]]), keras_ssm.SSM(SMALL)
+    variables, optimizer = variables_of([0 * start[0]]), keras_ssm.SSM(SMALL, threshold=first)
     step, oracle = stepper(optimizer, variables), reference("SSM-auto", 0 * start[0])
     for t, grads in enumerate(gradients):
         optimizer.threshold = oracle.settings["threshold"] = ["auto", 2.0, "unguarded"][t // 2 % 3]

@@ -153,6 +153,7 @@ class Composed(WithState):
             self._clipped if self.clipnorm or self.clipvalue or self.global_clipnorm else None,
             self.update_step if overridden else None,
             self._observer,
+            starts_guarded=getattr(self._formula.guard, "threshold", None) == "auto",
         )
 
     def _keeps_rows(self) -> bool:

@@ -94,9 +94,10 @@ class Program:
         step = plan.step(unit.traits, arrays.cast(weight, unit.traits.dtype))
         return plan.guarded(self.runner.gradient(gradient, weight, keep_rows=False), step)
 
-    def is_guarded(self, scalars: Scalars) -> bool:
+    def guards(self, scalars: Scalars) -> Tensor:
+        """Return whether SSM's guard is on: a bool, unless only the step can tell."""
         guard = self.constants.formula.guard
-        return bool(guard and guard.bind(scalars).may_guard(Step(None, None, known=self.known)))
+        return guard.bind(scalars).guards(Step(None, None, known=self.known)) if guard else False
 
 
 class Plan:

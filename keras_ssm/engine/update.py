@@ -41,6 +41,7 @@ class Update:
         state: Returns every variable that a step may write.
         clip: Clips dense gradients, if the user asked for that.
         own_step: The `update_step` of a subclass that overrides it.
+        starts_guarded: Whether the optimizer was constructed with SSM's guard on.
     """
 
     program: Program
@@ -50,6 +51,7 @@ class Update:
     clip: Callable[[list[Tensor]], list[Tensor]] | None = None
     own_step: Callable[[Tensor, Variable, Tensor], None] | None = None
     observer: Observer | None = None
+    starts_guarded: bool = False
 
     def apply(self, grads: Gradients, period: int | None, last: Callable[[], Tensor]) -> None:
         """Take a step, or with a `period`, accumulate until `last` says that it is over."""
@@ -82,16 +84,15 @@ class Update:
         """Take one step. `grads` also covers `absent`, whose last micro-batch gave None."""
         program, runner, scalars = self.program, self.program.runner, self.scalars()
         tensors = list(grads.values())
-        guarded = program.is_guarded(scalars)
-        if self.clip or (guarded and any(map(runner.is_rows, tensors))):
+        guards = program.guards(scalars)
+        if self.clip or (guards is not False and any(map(runner.is_rows, tensors))):
             tensors = runner.on_values(self.clip or list, tensors)
         grads = dict(zip(grads, tensors, strict=True))
         earlier = {i: grads.pop(i) for i in absent}
         groups = self._groups(grads)
-        if guarded:
+        if guards is not False:
             inputs = [*(x for _, grouped in groups for x in grouped), *earlier.values()]
-            squares = arrays.sum_of_squares(inputs, keras.ops.dtype(scalars[RATE]))
-            scalars = {**scalars, SQUARES: squares}
+            scalars = {**scalars, SQUARES: self._squares(inputs, guards, scalars[RATE])}
         if self.observer:
             self.observer.observe(program, groups, scalars)
         self._step(grads, groups, scalars)
@@ -102,6 +103,11 @@ class Update:
             runner.when(keras.ops.any(gradient != 0), step, self.state())
         if program.constants.ema_momentum is not None:
             self._run("average", self._everything(), {COUNT: scalars[COUNT]})
+
+    def _squares(self, grads: Sequence[Tensor], guards: Tensor, rate: Tensor) -> Tensor:
+        """Return what the guard needs. The sum reads every gradient, so a branch may save it."""
+        total = functools.partial(arrays.sum_of_squares, grads, keras.ops.dtype(rate))
+        return total() if self.starts_guarded else arrays.cond(guards, total, lambda: 0 * rate)
 
     def _step(self, grads: Gradients, groups: Sequence[Group], scalars: Scalars) -> None:
         if not self.own_step:

@@ -88,10 +88,9 @@ class Radius(Switch):
                 keep = arrays.where(self._is(number, step), test(*inputs), keep)
         return keep, dict.fromkeys(self.slots(), gradient)
 
-    def may_guard(self, step: Step) -> bool:
-        """Whether the threshold is "auto", or a compiled step may find that it is."""
-        word = self._word(step)
-        return not isinstance(word, float) or word == _AUTO
+    def guards(self, step: Step) -> Tensor:
+        """Return whether the threshold is "auto": a bool, if Python knows it."""
+        return self._word(step) == _AUTO
 
     def guarded(self, gradient: Tensor, step: Step) -> Tensor:
         """Return a gradient as the guard leaves it."""

@@ -35,6 +35,7 @@ def test_rounds_interleave_and_ratios_are_paired():
     times = timing.interleave(turns, 3)
     assert "".join(order) == "abbaab"
     assert timing.ratio(times["a"], times["b"])["ratio"] == round(5 / 6, 3)
+    assert timing.typical([1, 1, 7, 1, 1, 7, 9, 9, 9], period=3) == 3
 
 
 @on("torch")

@@ -7,6 +7,7 @@ import keras
 from keras import Optimizer
 
 import keras_ssm
+from keras_ssm.rules.matrix import REFRESHED_EVERY
 
 Named = tuple[str, dict[str, Any]]
 OURS, KERAS = "keras_ssm", "Keras"
@@ -14,17 +15,24 @@ OURS, KERAS = "keras_ssm", "Keras"
 
 @dataclasses.dataclass(frozen=True)
 class Entry:
-    """One of our optimizers, and its peer in Keras, optax and torch.optim."""
+    """One of our optimizers, and its peer in Keras, optax and torch.optim.
+
+    Attributes:
+        period: After so many steps its work repeats, so a time is their mean.
+    """
 
     ours: Named
     keras: Named
     optax: Named
     torch: Named
+    period: int = 1
 
     def in_keras(self) -> dict[str, Optimizer]:
         """Return new instances of ours and of Keras's."""
         pairs = ((OURS, keras_ssm, self.ours), (KERAS, keras.optimizers, self.keras))
-        return {who: getattr(module, name)(**settings) for who, module, (name, settings) in pairs}
+        made = {who: getattr(module, name)(**settings) for who, module, (name, settings) in pairs}
+        made[OURS].iterations.assign(self.period - 1)  # The first period does more than later ones.
+        return made
 
 
 _MOMENTUM = {"momentum": 0.9}
@@ -36,7 +44,7 @@ ENTRIES = {
     "ssm": Entry(("SSM", {}), *_MOMENTUM_PEERS),
     "ssm-clipped": Entry(("SSM", {}), ("SGD", _CLIPPED), *_MOMENTUM_PEERS[1:]),
     "ssm-unguarded": Entry(("SSM", {"threshold": "unguarded"}), *_MOMENTUM_PEERS),
-    "eigenssm": Entry(("EigenSSM", {}), *_ADAM_PEERS),
+    "eigenssm": Entry(("EigenSSM", {}), *_ADAM_PEERS, period=REFRESHED_EVERY),
     "ssm-lazy": Entry(("SSM", {"lazy": True}), *_ADAM_PEERS),
     "adam-lazy": Entry(("Adam", {"lazy": True}), *_ADAM_PEERS),
     "ssm-gradient": Entry(("SSM", {"curvature": "gradient"}), *_ADAM_PEERS),

@@ -31,17 +31,17 @@ class _Clock(keras.callbacks.Callback):
         self.ends.append(time.perf_counter())
 
 
-def _turn(model: keras.Model, data: tuple[np.ndarray, np.ndarray]) -> float:
-    clock = _Clock()
-    model.fit(*data, batch_size=BATCH, verbose=0, callbacks=[clock])
-    return float(np.median(np.diff(clock.ends)))
+def _turn(model: keras.Model, period: int) -> float:
+    random, count, clock = np.random.default_rng(0), (max(3, period) + 1) * BATCH, _Clock()
+    images = random.standard_normal((count, *sizes.IMAGE), "float32")
+    model.fit(
+        images, random.integers(sizes.CLASSES, size=count), BATCH, verbose=0, callbacks=[clock]
+    )
+    return timing.typical(np.diff(clock.ends).tolist(), period)
 
 
 def rows(size: str, names: Sequence[str], rounds: int) -> Iterator[report.Row]:
     """Time each of `names` beside Keras's. On ResNet-20, SSM also runs with its monitor."""
-    random, count = np.random.default_rng(0), 4 * BATCH
-    images = random.standard_normal((count, *sizes.IMAGE), "float32")
-    data = images, random.integers(sizes.CLASSES, size=count)
     for mode in steppers.modes():
         for name in names:
             print(f"{size}, {mode}: {name}", file=sys.stderr, flush=True)
@@ -52,7 +52,7 @@ def rows(size: str, names: Sequence[str], rounds: int) -> Iterator[report.Row]:
                 keras.utils.set_random_seed(0)
                 model = sizes.MODELS[SIZES[size]]()
                 model.compile(optimizer, networks.LOGITS, jit_compile=_jit_compile(mode))
-                turns[who] = functools.partial(_turn, model, data)
+                turns[who] = functools.partial(_turn, model, ENTRIES[name].period)
                 if who == MONITORED:  # It stays on the model, which then compiles only once.
                     monitor = SwitchMonitor()
                     monitor.set_model(model)

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -32,6 +32,11 @@ def seconds(action: Callable[[], Any]) -> float:
     start = time.perf_counter()
     action()
     return time.perf_counter() - start
+
+
+def typical(steps: Sequence[float], period: int) -> float:
+    """Return the median, over whole periods, of the mean time of a step."""
+    return float(np.median(np.reshape(steps, (-1, period)).mean(axis=1)))
 
 
 def row(

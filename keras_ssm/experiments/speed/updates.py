@@ -15,10 +15,10 @@ from keras_ssm.experiments.speed.entries import ENTRIES, OURS, Entry
 from keras_ssm.experiments.speed.steppers import Stepper
 
 
-def _turn(stepper: Stepper) -> float:
+def _turn(stepper: Stepper, period: int) -> float:
     """Time steps for 20 ms or more, after one in which the last library's threads go idle."""
-    repeats = math.ceil(0.02 / timing.seconds(stepper.step))
-    return float(np.median([timing.seconds(stepper.step) for _ in range(repeats)]))
+    periods = math.ceil(0.02 / timing.seconds(stepper.step) / period)
+    return timing.typical([timing.seconds(stepper.step) for _ in range(periods * period)], period)
 
 
 def _contestants(entry: Entry, task: sizes.Load, mode: str, others: bool) -> dict[str, Stepper]:
@@ -61,7 +61,10 @@ def rows(size: str, names: Sequence[str], rounds: int, others: bool) -> Iterator
             field = _contestants(ENTRIES[name], task, mode, others)
             first = _first_steps(field | copy)
             field = {who: stepper for who, stepper in field.items() if who in first}
-            turns = {who: functools.partial(_turn, x) for who, x in (field | copy).items()}
+            turns = {
+                who: functools.partial(_turn, x, ENTRIES[name].period)
+                for who, x in (field | copy).items()
+            }
             times = timing.interleave(turns, rounds)
             for who, stepper in field.items():
                 seconds, state = float(np.median(times[who])), stepper.state_bytes() / task.size
