@@ -11,7 +11,11 @@ EXPERIMENTS = (
 PAPER_DATA = ("mnist", "cifar10", "cifar100")
 STAGES = ("check", "speed", "paper")
 SURFACES = ("rosenbrock", "beale", "saddle", "ravine")
-WORKLOADS = ("regression", "cnn", "transformer", "fine-tuning", "resnet")
+WORKLOADS = (
+    *("regression", "cnn", "transformer", "fine-tuning", "resnet", "prices", "autoencoder", "lstm"),
+    *("recommender", "vae", "denoiser", "pretrained-resnet"),
+    *("long-regression", "long-cnn", "long-autoencoder"),
+)
 SIZES = (
     *("resnet20", "25m", "250m", "fit", "1000-variables", "mobilenet", "densenet121"),
     *("transformer", "fit-mobilenet", "fit-transformer", "rows-1k", "rows-100k", "rows-1k-of-100k"),
@@ -152,7 +156,7 @@ def _study(sub: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="NAME",
-        help="as in the tables, such as SSM or Adam; Momentum always runs (default: all)",
+        help="as in the tables, such as EigenSSM or Adam (default: all)",
     )
     for name in ("fashion_mnist", "cifar10"):
         text = "an .npz file or a folder (default: from tensorflow-datasets)"

@@ -1,8 +1,8 @@
 """The tuning study: its measures, its runs, its data and its published tables."""
 
 import dataclasses
+import json
 import math
-import runpy
 import sys
 
 import keras
@@ -20,13 +20,15 @@ from keras_ssm.experiments.study import (
     corpora,
     measures,
     networks,
+    objectives,
+    race,
     training,
     trials,
-    views,
+    windows,
     workloads,
 )
-from keras_ssm.experiments.study.sheets import Run, Sheet
-from keras_ssm_cli import main
+from keras_ssm.experiments.study.records import Run, StudyRecord
+from keras_ssm_cli import arguments, main
 
 pytestmark = on("jax")
 CONTENDERS = contenders.CONTENDERS
@@ -62,8 +64,8 @@ def test_window_is_the_longest_row_of_good_rates(marks):
 
 
 def test_time_to_the_target_is_interpolated_and_ignores_unsafe_rates():
-    assert measures.share_to_target(run(0.9, 0.5, 0.1, 0.6), 0.4) == pytest.approx(2.25 / 4)
-    assert measures.share_to_target(run(0.3, 0.2), 0.4) == 0.5
+    assert measures.share_to_target([0.9, 0.5, 0.1, 0.6], 0.4) == pytest.approx(2.25 / 4)
+    assert measures.share_to_target([0.3, 0.2], 0.4) == 0.5
     found = {1: [run(0.6, 0.4)], 2: [run(0.1, 0.1), run(0.1, 0.1), run(0.1, None, diverged=True)]}
     assert measures.fastest(found, 0.4) == 1
     assert measures.fastest(found, 0.3) == math.inf
@@ -78,14 +80,16 @@ def test_schedule_warms_up_and_decays():
 def toy(monkeypatch):
     """Make every workload a tiny regression, with three rates and two seeds of each kind."""
     split = Split(*regression())
-    problem = workloads.Problem(network, split, split, Split(split.x, split.y + 0.25))
+    task = workloads.Task(
+        network, objectives.Values(), split, split, Split(split.x, split.y + 0.25)
+    )
     for name in workloads.WORKLOADS:
-        workload = workloads.Workload(name, lambda _: problem, steps=20, batch_size=16)
+        workload = workloads.Workload(name, lambda _: task, 20, 16, windows=name == "cnn")
         monkeypatch.setitem(workloads.WORKLOADS, name, workload)
     monkeypatch.setattr(contenders, "TRIALS", 3)
     monkeypatch.setattr(trials, "SWEEP_SEEDS", range(2))
     monkeypatch.setattr(trials, "TEST_SEEDS", range(10, 12))
-    return training.Trainer(workload, problem)
+    return training.Trainer(workloads.WORKLOADS["cnn"], task)
 
 
 def error_of(weights, shift=0.0):
@@ -94,21 +98,59 @@ def error_of(weights, shift=0.0):
     return math.sqrt(np.mean((outputs - y - shift) ** 2))
 
 
-@pytest.mark.parametrize(("name", "oracle"), [("Momentum", "Momentum"), ("SSM", "SSM-auto")])
-def test_runs_match_training_by_hand(toy, tmp_path, name, oracle):
-    sheet = trials.Trials(toy, CONTENDERS[name], tmp_path).finish()
-    best, default = measures.best_rate(sheet.by_rate("sweep")), CONTENDERS[name].make()
-    assert list(sheet.by_rate("tuned")) == [best]
-    assert list(sheet.by_rate("default")) == [pytest.approx(numpy(default.learning_rate))]
-    assert {(x.stage == "sweep", x.seed < 10) for x in sheet.runs} == {(True, True), (False, False)}
-    for found in sheet.runs:
+@pytest.mark.parametrize("threshold", [0.0, "unguarded", "auto"])
+def test_runs_match_training_by_hand(toy, tmp_path, threshold):
+    name = {0: "Momentum", "unguarded": "SSM, unguarded", "auto": "SSM"}[threshold]
+    record = trials.Trials(toy, CONTENDERS[name], tmp_path).finish()
+    best, default = measures.best_rate(record.by_rate("sweep")), CONTENDERS[name].make()
+    assert list(record.by_rate("tuned")) == [best]
+    assert list(record.by_rate("default")) == [pytest.approx(numpy(default.learning_rate))]
+    assert {(x.stage == "sweep", x.seed < 10) for x in record.runs} == {
+        (True, True),
+        (False, False),
+    }
+    for found in record.runs:
         rates = found.rate * (np.ones(20) if found.stage == "default" else training.schedule(20))
-        done = fit_by_hand(oracle, 20, 16, lambda t, _, rates=rates: rates[t])
+        done = fit_by_hand("SSM-auto", 20, 16, lambda t, _, x=rates: x[t], threshold=threshold)
         wanted = error_of([x.weight for x in done], 0 if found.stage == "sweep" else 0.25)
         assert found.errors[-1] == pytest.approx(wanted, abs=2e-5)
-        if (name, found.stage) == ("SSM", "sweep"):
+        if (name, found.stage) == ("SSM, unguarded", "sweep"):
             kept = np.concatenate([x.kept[9] for x in done])
             assert found.dropped == pytest.approx(1 - kept.mean(), abs=1e-6)
+
+
+def test_eigenssm_runs_at_its_defaults_and_is_scored_at_the_weights_that_it_leaves(toy, tmp_path):
+    record = trials.Trials(toy, CONTENDERS["EigenSSM"], tmp_path).finish()
+    done = fit_by_hand("EigenSSM", 20, 16, lambda *_: 0.1, block=128, base_rate=0.008)
+    assert [(x.stage, len(x.errors)) for x in record.runs] == [("default", 10)] * 2
+    assert record.runs[0].errors[-1] == pytest.approx(
+        error_of([x.weight for x in done], 0.25), abs=1e-4
+    )
+
+
+def test_search_ends_with_all_seeds_on_both_sides_of_the_best_rate(toy, tmp_path):
+    trainer = training.Trainer(workloads.WORKLOADS["vae"], toy.task)
+    record = trials.Trials(trainer, CONTENDERS["Adam"], tmp_path).finish()
+    best = record.stage("tuned")[0].rate
+    assert best > 8 * CONTENDERS["Adam"].centre
+    assert [len(record.sweep[best * x]) for x in (0.5, 1, 2)] == [2, 2, 2]
+    assert best == min(record.sweep, key=lambda x: np.median([y.error for y in record.sweep[x]]))
+    assert StudyRecord.read(record.path(tmp_path)).sweep == record.sweep
+
+
+def test_race_measures_against_adams_last_error():
+    def record(stage, seconds, *curves):
+        runs = [Run(stage, 1, i, x, False, None, 0, "", seconds) for i, x in enumerate(curves)]
+        return StudyRecord("", "", {}, runs)
+
+    field = {
+        "Adam": record("tuned", 2.0, [0.9, 0.4], [0.9, 0.6]),
+        "EigenSSM": record("default", 4.0, [0.5, 0.2], [0.7, 0.2]),
+    }
+    row = race.tables({"cnn": field})["EigenSSM against tuned Adam"].splitlines()[-1]
+    assert [x.strip() for x in row.split("|")[2:-1]] == [
+        *("50.0 (40.0 to 60.0)", "20.0", "-60.0% ± 20.0", "0.62", "1.25")
+    ]
 
 
 def test_schedule_free_is_scored_at_the_mean_of_its_fast_weights(toy, tmp_path):
@@ -123,7 +165,7 @@ def test_schedule_free_is_scored_at_the_mean_of_its_fast_weights(toy, tmp_path):
 
 
 def test_seed_fixes_the_batches_and_each_pass_sees_every_example(toy):
-    trainer = training.Trainer(dataclasses.replace(toy.workload, batch_size=4), toy.problem)
+    trainer = training.Trainer(dataclasses.replace(toy.workload, batch_size=4), toy.task)
     np.testing.assert_array_equal(trainer.batches(1), trainer.batches(1))
     assert (trainer.batches(1) != trainer.batches(2)).any()
     assert (np.sort(trainer.batches(1).reshape(5, 16)) == np.arange(16)).all()
@@ -143,31 +185,33 @@ def test_blow_up_and_collapse_both_count_as_diverged(toy, tmp_path):
 
 def test_command_resumes_and_matches_the_random_drop_to_ssm(toy, tmp_path, capsys, monkeypatch):
     words = ["study", "--workloads", "cnn", "--out", str(tmp_path)]
-    save, saved = Sheet.save, []
+    chosen = ["--optimizers", "Random drop", "Adam", "EigenSSM"]
+    names = ["SSM, unguarded", "Momentum", "Random drop", "Adam", "EigenSSM"]
+    save, saved = StudyRecord.save, []
 
-    def stop_once(sheet, folder):
-        save(sheet, folder)
-        saved.append(sheet.runs[-1])
+    def stop_once(record, folder):
+        save(record, folder)
+        saved.append(record.runs[-1])
         if len(saved) == 4:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(Sheet, "save", stop_once)
-    assert main(words) == 130
-    assert main(words) == 0
+    monkeypatch.setattr(StudyRecord, "save", stop_once)
+    assert main(words + chosen) == 130
+    assert main(words + chosen) == 0
     first = capsys.readouterr().out
-    assert len(saved) == 10 * len(CONTENDERS)
-    assert main(words) == 0
-    assert (capsys.readouterr().out, len(saved)) == (first, 10 * len(CONTENDERS))
-    assert [row["optimizer"] for row in rows_of(tmp_path / "summary.csv")] == list(CONTENDERS)
-    assert Image.open(tmp_path / "rates.png").format == "PNG"
-    sheets = {x.optimizer: x for x in map(Sheet.read, (tmp_path / "runs").iterdir())}
-    for rate, runs in sheets["SSM"].by_rate("sweep").items():
-        assert 0 < runs[0].dropped == sheets["Random drop"].by_rate("sweep")[rate][0].dropped
+    assert len(saved) == 42
+    assert main(words + chosen) == 0
+    assert (capsys.readouterr().out, len(saved)) == (first, 42)
+    assert [row["optimizer"] for row in rows_of(tmp_path / "summary.csv")] == names
+    assert {Image.open(tmp_path / x).format for x in ("rates.png", "steps.png")} == {"PNG"}
+    records = {x.optimizer: x for x in map(StudyRecord.read, (tmp_path / "runs").iterdir())}
+    for rate, runs in records["SSM, unguarded"].by_rate("sweep").items():
+        assert 0 < runs[0].dropped == records["Random drop"].by_rate("sweep")[rate][0].dropped
 
     longer = dataclasses.replace(workloads.WORKLOADS["cnn"], steps=30)
     monkeypatch.setitem(workloads.WORKLOADS, "cnn", longer)
     assert main([*words, "--optimizers", "Momentum"]) == 0
-    assert len(list((tmp_path / "runs").iterdir())) == len(CONTENDERS) + 1
+    assert len(list((tmp_path / "runs").iterdir())) == len(names) + 1
 
 
 def test_bad_input_is_named_before_any_training(tmp_path, capsys, monkeypatch):
@@ -175,6 +219,7 @@ def test_bad_input_is_named_before_any_training(tmp_path, capsys, monkeypatch):
     monkeypatch.setitem(sys.modules, "huggingface_hub", None)
     for words, message in (
         ("--optimizers Lion", "among ['SSM'"),
+        ("--workloads vae --optimizers SGD", "ones that run on ['vae']"),
         (f"--workloads transformer --wordnet {tmp_path}/x.txt", "not WordNet's data.noun"),
         (f"--workloads transformer --wordnet {tmp_path}/none", "No such file"),
         ("--workloads resnet --cifar10 fashion_mnist_small", "images of shape (32, 32, 3)"),
@@ -253,34 +298,81 @@ def test_bert_computes_what_torch_does_with_the_same_weights():
     assert_close([numpy(model(tokens))], [means @ model.get_layer("head").get_weights()[0]], 1e-4)
 
 
-def test_screened_design_is_the_one_that_ships(toy, tmp_path):
-    screen = runpy.run_path(str(ROOT / "benchmarks" / "screen.py"))
-    (out := tmp_path / "screen.csv").write_text("workload,design,rate,halfway_error,final_error\n")
-    trainer = training.Trainer(workloads.WORKLOADS["cnn"], toy.problem)
-    for _ in range(2):
-        screen["screen"](out, trainer, ["step:c=0.002"])
-    first, *others = rows_of(out)
-    rates = float(first["rate"]) * training.schedule(20)
-    done = fit_by_hand("SSM-auto", 20, 16, lambda t, _: rates[t])
-    assert len(others) == 3
-    assert float(first["final_error"]) == pytest.approx(error_of([x.weight for x in done]), 1e-3)
+def test_resnet_computes_what_torch_does_with_the_same_weights():
+    torch.manual_seed(0)
+    stored, functional = {}, torch.nn.functional
+
+    def convolve(x, name, norm, size, stride=1):
+        kernel = stored[f"{name}.weight"] = torch.randn(4, x.shape[1], size, size) / 4
+        kinds = ("running_mean", "running_var", "weight", "bias")
+        values = [stored.setdefault(f"{norm}.{kind}", torch.rand(4) + 0.1) for kind in kinds]
+        return functional.batch_norm(functional.conv2d(x, kernel, None, stride, size // 2), *values)
+
+    images = torch.rand(2, 32, 32, 3)
+    x = (images - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    x = functional.max_pool2d(convolve(x.permute(0, 3, 1, 2), "conv1", "bn1", 7, 2).relu(), 3, 2, 1)
+    for block in ("layer1.0", "layer1.1", "layer2.0", "layer2.1", "layer3.0", "layer3.1"):
+        stride = 2 if block in ("layer2.0", "layer3.0") else 1
+        y = convolve(x, f"{block}.conv1", f"{block}.bn1", 3, stride).relu()
+        if stride == 2:
+            x = convolve(x, f"{block}.downsample.0", f"{block}.downsample.1", 1, 2)
+        x = (x + convolve(y, f"{block}.conv2", f"{block}.bn2", 3)).relu()
+    model = networks.resnet18({name: value.numpy() for name, value in stored.items()})
+    wanted = x.mean((2, 3)).numpy() @ model.get_layer("head").get_weights()[0]
+    assert_close([model.predict_on_batch(images.numpy())], [wanted], 1e-4)
+
+
+def test_objectives_against_worked_examples():
+    pixels, logits = np.array([[1.0, 0.0], [1.0, 1.0]]), np.log([[3.0, 1.0], [3.0, 1.0]])
+    evidence, values, classes = objectives.Evidence(), objectives.Values(), objectives.Classes()
+    assert evidence.error(pixels, logits, 0.5) == pytest.approx(0.5 - math.log(0.75 * 0.5))
+    assert evidence.guessing_error(pixels) == pytest.approx(math.log(2), abs=1e-4)
+    assert values.guessing_error(pixels) == pytest.approx(math.sqrt(0.125))
+    assert classes.error(np.array([[0, 1]]), logits[None], 9.0) == 0.5
+    assert classes.guessing_error(np.array([[2, 2], [2, 0]])) == 0.25
+
+
+def test_each_letter_is_the_target_of_the_one_before():
+    split = corpora.letters(["too short", "ab-cdefghijklmnopq"])
+    assert split.x.tolist() == [[1, 2, 0, *range(3, 16)]]
+    assert split.y.tolist() == [[2, 0, *range(3, 17)]]
 
 
 def test_golden_record_opens_and_a_later_format_is_refused(tmp_path):
     golden = ROOT / "tests" / "golden" / "format-1" / "study.jsonl"
-    sheet = Sheet.read(golden)
-    sheet.save(tmp_path)
-    assert sheet.path(tmp_path).read_text() == golden.read_text()
-    assert (len(sheet.runs), measures.best_rate(sheet.by_rate("sweep"))) == (43, 0.1)
-    (tmp_path / "later").write_text(golden.read_text().replace('"format": 1', '"format": 2'))
-    with pytest.raises(ValueError, match="format 2, which needs a later"):
-        Sheet.read(tmp_path / "later")
+    record = StudyRecord.read(golden)
+    record.save(tmp_path)
+    assert StudyRecord.read(record.path(tmp_path)) == record
+    stored = [json.loads(line) | {"cpu_seconds": None} for line in golden.read_text().splitlines()]
+    assert list(map(dataclasses.asdict, record.runs)) == stored[1:]
+    assert (len(record.runs), measures.best_rate(record.sweep)) == (43, 0.1)
+    (tmp_path / "later").write_text(golden.read_text().replace('"format": 1', '"format": 3'))
+    with pytest.raises(ValueError, match="format 3, which needs a later"):
+        StudyRecord.read(tmp_path / "later")
+
+
+def test_golden_record_of_format_2_opens():
+    record = StudyRecord.read(ROOT / "tests" / "golden" / "format-2" / "study.jsonl")
+    assert [(x.seed, len(x.errors), x.cpu_seconds > 0) for x in record.runs] == [
+        (seed, 10, True) for seed in range(10, 15)
+    ]
 
 
 def test_published_tables_follow_from_the_committed_records():
-    found = map(Sheet.read, (ROOT / "docs" / "results" / "study" / "runs").iterdir())
+    found = map(StudyRecord.read, (ROOT / "benchmarks" / "results" / "study" / "runs").iterdir())
     by_name = {(x.workload, x.optimizer): x for x in found}
-    sheets = {w: {name: by_name[w, name] for name in CONTENDERS} for w in workloads.WORKLOADS}
-    page = (ROOT / "docs" / "study.md").read_text(encoding="utf-8")
-    for title, table in views.tables(sheets).items():
-        assert table in page, title
+    records = {
+        name: {x: by_name[name, x] for x in CONTENDERS if CONTENDERS[x].enters(workload)}
+        for name, workload in workloads.WORKLOADS.items()
+    }
+    pages = "".join((ROOT / "docs" / x).read_text("utf-8") for x in ("eigen.md", "study.md"))
+    for title, table in (race.tables(records) | windows.tables(windows.covered(records))).items():
+        assert table in pages, title
+    for field in records.values():
+        for name in contenders.RIVALS:
+            assert (
+                name not in field
+                or not field[name].sweep
+                or not measures.untried(field[name].sweep)
+            )
+    assert tuple(workloads.WORKLOADS) == arguments.WORKLOADS

@@ -1,1 +1,1 @@
-"""The tuning study: how far the rate of each optimizer may be off, on five small workloads."""
+"""The study: EigenSSM against its rivals, and how far the rate of each optimizer may be off."""

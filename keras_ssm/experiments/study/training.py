@@ -2,6 +2,7 @@
 
 import functools
 import math
+import time
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,9 @@ import numpy as np
 from jax import numpy as jnp
 
 from keras_ssm.experiments.data import Split
-from keras_ssm.experiments.study.workloads import Problem, Workload
+from keras_ssm.experiments.study.workloads import Task, Workload
 
-WARM_UP = 0.05
+WARM_UP, CHECKS = 0.05, 10
 _SCORED_AT_ONCE = 500
 
 Arrays = list[Any]
@@ -30,17 +31,17 @@ def schedule(steps: int, decay: bool = True) -> np.ndarray:
 class Trainer:
     """Trains and scores one workload. A seed fixes the first weights and the order of batches."""
 
-    def __init__(self, workload: Workload, problem: Problem) -> None:
-        self.workload, self.problem = workload, problem
+    def __init__(self, workload: Workload, task: Task) -> None:
+        self.workload, self.task = workload, task
         self._models: dict[int, keras.Model] = {}
-        self._train = jax.device_put((problem.train.x, problem.train.y))
+        self._train = jax.device_put((task.train.x, task.train.y))
         self._outputs = jax.jit(functools.partial(self._call, training=False))
 
     def model(self, seed: int) -> keras.Model:
         """Return the untrained network of a seed."""
         if seed not in self._models:
             keras.utils.set_random_seed(seed)
-            self._models[seed] = self.problem.build()
+            self._models[seed] = self.task.build()
         return self._models[seed]
 
     def compile(self, update: Update) -> Callable[..., Any]:
@@ -65,59 +66,66 @@ class Trainer:
         seed: int,
         test: bool = False,
         scored: Callable[[Arrays, Any], Arrays] = lambda weights, _: weights,
-        checks: int = 10,
-    ) -> list[float]:
-        """Return the errors of a run. They end in infinity if it blew up.
+        curve: bool = True,
+    ) -> tuple[list[float], float]:
+        """Return a run's errors, which end in infinity if it blew up, and its processor seconds.
+
+        The seconds leave out scoring, and the first step, which may compile.
 
         Args:
             rates: The rate of each step.
-            test: Whether to score once on the test split, or `checks` times on validation.
+            test: Whether to score on the test split, or on validation.
             scored: Gives the weights to score, from the trained ones and the state.
+            curve: Whether to score `CHECKS` times, or at the end alone.
         """
         errors: list[float] = []
         model = self.model(seed)
         kinds = (model.trainable_variables, model.non_trainable_variables)
         carry = jax.tree.map(jnp.array, (*([x.value for x in kind] for kind in kinds), state))
-        split = self.problem.test if test else self.problem.validation
+        split = self.task.test if test else self.task.validation
         plan = zip(self.batches(seed), rates.astype("float32"), strict=True)
+        seconds = start = 0.0
         for number, (rows, rate) in enumerate(plan, 1):
             carry, loss = step(carry, rows, rate, self._train)
             weights, others, state = carry
-            if number % (len(rates) // checks) == 0:
+            checked = number % (len(rates) // CHECKS) == 0
+            if number == 1 or checked:
+                jax.block_until_ready(carry)
+                seconds += time.process_time() - start if number > 1 else 0.0
                 if not math.isfinite(loss):
-                    return [*errors, math.inf]
-                if number == len(rates) or not test:
+                    return [*errors, math.inf], seconds
+                if checked and (curve or number == len(rates)):
                     errors.append(self._error(scored(weights, state), others, split))
-        return errors
+                start = time.process_time()
+        return errors, seconds
 
     def batches(self, seed: int) -> np.ndarray:
         """Return the rows of each step: one shuffled pass over the data after another."""
-        shape, count = (self.workload.steps, self.workload.batch_size), len(self.problem.train)
+        shape, count = (self.workload.steps, self.workload.batch_size), len(self.task.train)
         random, size = np.random.default_rng(seed), math.prod(shape)
         passes = [random.permutation(count) for _ in range(math.ceil(size / count))]
         return np.concatenate(passes)[:size].reshape(shape).astype("int32")
 
     def guessing_error(self, test: bool) -> float:
         """Return the error of the best constant answer."""
-        y = (self.problem.test if test else self.problem.validation).y
-        return float(y.std() if self.problem.regression else 1 - np.bincount(y).max() / len(y))
+        split = self.task.test if test else self.task.validation
+        return self.task.objective.guessing_error(split.y)
 
     def _call(self, weights: Arrays, others: Arrays, x: Any, training: bool) -> Any:
-        return self.model(0).stateless_call(weights, others, x, training=training)
+        """Return the outputs, the sum of the network's penalties, and its untrained variables."""
+        outputs, others, penalties = self.model(0).stateless_call(
+            weights, others, x, training=training, return_losses=True
+        )
+        return outputs, sum(penalties), others
 
     def _loss(self, weights: Arrays, others: Arrays, x: Any, y: Any) -> Any:
-        outputs, others = self._call(weights, others, x, training=True)
-        if self.problem.regression:
-            return jnp.mean(keras.losses.mean_squared_error(y, outputs)), others
-        losses = keras.losses.sparse_categorical_crossentropy(y, outputs, from_logits=True)
-        return jnp.mean(losses), others
+        outputs, penalty, others = self._call(weights, others, x, training=True)
+        return jnp.mean(self.task.objective.loss(y, outputs)) + penalty, others
 
     def _error(self, weights: Arrays, others: Arrays, split: Split) -> float:
-        """Return the root mean square error, or the share of wrong classes."""
         parts = np.array_split(split.x, math.ceil(len(split) / _SCORED_AT_ONCE))
-        outputs = np.concatenate([self._outputs(weights, others, x)[0] for x in parts])
-        if not np.isfinite(outputs).all():
+        found, penalties = zip(*(self._outputs(weights, others, x)[:2] for x in parts), strict=True)
+        outputs, penalty = np.concatenate(found), float(np.mean(penalties))
+        if not (np.isfinite(outputs).all() and math.isfinite(penalty)):
             return math.inf
-        if self.problem.regression:
-            return math.sqrt(np.mean((outputs.astype("float64") - split.y) ** 2))
-        return float(np.mean(outputs.argmax(axis=1) != split.y))
+        return self.task.objective.error(split.y, outputs, penalty)
