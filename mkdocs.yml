@@ -2,6 +2,7 @@ site_name: keras_ssm
 theme: readthedocs
 nav:
   - index.md
+  - EigenSSM: eigen.md
   - The tuning study: study.md
   - Formulas: formulas.md
   - Keras features: features.md
