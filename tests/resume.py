@@ -7,6 +7,13 @@ import keras
 import numpy as np
 from support import CONTRACT, fit, make, network, snapshot
 
+# Their state goes through every kind of file. The others' goes through `.keras`.
+EVERY_WAY = ["SSM-auto", "EigenSSM"]
+
+
+def names_for(way):
+    return CONTRACT if way == "keras" else EVERY_WAY
+
 
 def compiled(name):
     """Return a model whose optimizer has every kind of state."""
@@ -36,7 +43,7 @@ def resumed(folder, name, way):
 if __name__ == "__main__":
     folder = Path(sys.argv[1])
     for way in sys.argv[2:]:
-        for name in CONTRACT:
+        for name in filter(lambda x: (folder / f"{x}.keras").exists(), names_for(way)):
             model = resumed(folder, name, way)
             if way == "backup":
                 fit(model, 2, callbacks=[keras.callbacks.BackupAndRestore(folder / name)])

@@ -13,8 +13,8 @@ from pathlib import Path
 JOBS = (
     ("tensorflow", "tests/contract"),
     ("jax", "tests"),
-    ("tensorflow", "--ignore=tests/contract"),
     ("torch", "tests"),
+    ("tensorflow", "--ignore=tests/contract"),
 )
 NOTHING_SELECTED = 5
 

@@ -44,6 +44,8 @@ SETTINGS = CLASSICS | SWITCHED | {"Adam-lazy": ADAM | {"lazy": True}, "EigenSSM"
 every_optimizer = pytest.mark.parametrize("name", SETTINGS)
 # Between them, these use every kind of rule and every path through the engine.
 CONTRACT = ["Adagrad", "Adam-lazy", "SSM-secant", "SSM-auto", "EigenSSM"]
+if BACKEND == "jax":  # Adagrad stands for the path of sparse rows, which JAX does not have.
+    CONTRACT.remove("Adagrad")
 every_kind = pytest.mark.parametrize("name", CONTRACT)
 every_switch = pytest.mark.parametrize("name", SWITCHED)
 on = pytest.mark.backends

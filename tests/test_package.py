@@ -24,8 +24,9 @@ def test_help_imports_no_backend(words):
     assert not re.search(r"\| +(keras|tensorflow|numpy)$", result.stderr, re.M)
 
 
-@on("jax", "torch")
+@on("torch")
 def test_other_backends_need_no_tensorflow(tmp_path):
+    """`.ci/run` does this for JAX, in an environment that has no TensorFlow."""
     program = WITHOUT.format(blocked=["tensorflow"]) + (
         "import keras_ssm\n"
         "assert 'keras_ssm.experiments' not in sys.modules\n"

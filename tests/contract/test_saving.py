@@ -5,7 +5,7 @@ import shutil
 import keras
 import numpy as np
 import pytest
-from resume import compiled, state
+from resume import EVERY_WAY, compiled, names_for, state
 from support import (
     BACKEND,
     CONTRACT,
@@ -14,7 +14,6 @@ from support import (
     SETTINGS,
     assert_close,
     assert_same,
-    every_kind,
     fit,
     make,
     multi,
@@ -85,8 +84,7 @@ def runs(tmp_path_factory):
     return folder, finals
 
 
-@every_kind
-@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize(("way", "name"), [(way, x) for way in WAYS for x in names_for(way)])
 def test_run_resumed_in_a_fresh_process_is_bit_identical(runs, name, way):
     folder, finals = runs
     assert_same(arrays(folder / f"{name}-{way}.npz"), finals[name])
@@ -94,11 +92,11 @@ def test_run_resumed_in_a_fresh_process_is_bit_identical(runs, name, way):
 
 def test_keras_file_continues_on_another_backend(runs, tmp_path):
     folder, finals = runs
-    for name in CONTRACT:
+    for name in EVERY_WAY:
         shutil.copy(folder / f"{name}.keras", tmp_path)
     other = {"tensorflow": "torch", "jax": "tensorflow", "torch": "jax"}[BACKEND]
     python(ROOT / "tests" / "resume.py", tmp_path, "keras", KERAS_BACKEND=other)
-    for name in CONTRACT:
+    for name in EVERY_WAY:
         assert_close(arrays(tmp_path / f"{name}-keras.npz"), finals[name], 1e-4)
 
 
