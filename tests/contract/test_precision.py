@@ -93,7 +93,7 @@ def test_mixed_precision_fit_follows_float32(name, policy):
     wrapped = isinstance(model.optimizer, keras.optimizers.LossScaleOptimizer)
     assert wrapped == (policy == "mixed_float16")
     start = model.get_weights()
-    fit(model, 8, batch_size=16)
+    fit(model, 8 if wrapped else 4, batch_size=16)  # In more, rounding flips many switches.
     steps = int(numpy(model.optimizer.iterations))  # The wrapper skips steps that overflow.
     assert steps >= 4
 
