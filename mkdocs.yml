@@ -3,7 +3,7 @@ theme: readthedocs
 nav:
   - index.md
   - EigenSSM: eigen.md
-  - The tuning study: study.md
+  - The study: study.md
   - Formulas: formulas.md
   - Keras features: features.md
   - Saving and resuming: saving.md
