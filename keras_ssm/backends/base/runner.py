@@ -25,12 +25,10 @@ class Runner(abc.ABC):
     """Runs the steps of one optimizer, and keeps what it has prepared for them.
 
     Attributes:
-        joins: Whether `groups` may join weights.
         xla: Whether the user allows XLA in a step that they did not compile.
     """
 
     arrays: ClassVar[Arrays]
-    joins: ClassVar[bool] = False
     xla = True
 
     # Gradients

@@ -30,7 +30,6 @@ def _is_direct() -> bool:
 
 class TorchRunner(Runner):
     arrays = TorchArrays()
-    joins = True
 
     def __init__(self) -> None:
         self._joined: list[JoinedUnit] | None = None
