@@ -86,3 +86,18 @@ def test_other_thresholds_have_no_guard(threshold):
     start, gradients = draw(1, scale=1024.0)
     ours = drive(keras_ssm.SSM(0.5, threshold=threshold), start, gradients)
     assert_same(ours, [w - 0.5 * g for w, g in zip(start, gradients[0], strict=True)])
+
+
+@pytest.mark.parametrize("length", [0.05, 0.3, 30])
+def test_a_subclass_that_hands_the_step_back_takes_the_same_steps(length):
+    class Own(keras_ssm.SSM):
+        def update_step(self, gradient, variable, learning_rate):
+            super().update_step(gradient, variable, learning_rate)
+
+    random = np.random.default_rng(0)
+    start = [random.normal(size=shape).astype("float32") for shape in ((20, 15), (100,))]
+    # Each step ηg has about this length, and the guard acts above 0.1.
+    gradients = [
+        [length * random.normal(size=x.shape).astype("float32") for x in start] for _ in range(4)
+    ]
+    assert_close(drive(Own(), start, gradients), drive(keras_ssm.SSM(), start, gradients))

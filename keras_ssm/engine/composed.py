@@ -101,7 +101,7 @@ class Composed(WithState):
         self._runner.counted(self._batches())
 
     def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
-        """Apply the formula to one weight, without clipping, weight decay or SSM's norm.
+        """Apply the formula to one weight, without clipping, weight decay or SSM's guard.
 
         `apply` calls this only if a subclass overrides it, after it has clipped, guarded and
         decayed. A first moment that `takes_decay` gets the decay here.

@@ -14,6 +14,8 @@ from keras_ssm.rules.step import Step
 
 # The scalars of a step besides the live settings. The last two may be absent.
 RATE, COUNT, DECAY, SQUARES = "learning_rate", "iteration", "weight decay", "sum of squares"
+# Stands for SQUARES where the gradient has been through the guard already.
+GUARDED_SQUARES = "sum of squares, guarded"
 Units = Sequence[Unit]
 
 
@@ -116,7 +118,9 @@ class Plan:
         self._decay = values.get(DECAY)
         if DECAY in values and not self.formula.first.takes_decay:
             self._decay = step.rate * values[DECAY]
-        self._step = dataclasses.replace(step, squares=values.get(SQUARES))
+        self._guard = self.formula.guard if SQUARES in values else None
+        squares = values.get(SQUARES, values.get(GUARDED_SQUARES))
+        self._step = dataclasses.replace(step, squares=squares)
         self._shared: dict[Traits, Rewrite] = {}
 
     def step(self, traits: Traits, weight: Tensor) -> Step:
@@ -127,8 +131,7 @@ class Plan:
 
     def guarded(self, gradient: Tensor, step: Step) -> Tensor:
         """Return the gradient that the formula gets."""
-        guard = None if step.squares is None else self.formula.guard
-        return guard.guarded(gradient, step) if guard else gradient
+        return self._guard.guarded(gradient, step) if self._guard else gradient
 
     def move(self, unit: Unit, decays: bool, gradient: Tensor) -> Move:
         """Return the step of one unit, for its backend to take."""

@@ -4,6 +4,7 @@ Keras's own path clips before it sums over replicas, cannot accumulate on severa
 weights on every micro-batch. This one sums first and then acts as one device.
 """
 
+import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -14,11 +15,13 @@ import keras
 from keras_ssm.backends import Tensor, Variable, arrays, is_trained
 from keras_ssm.backends.base.runner import Group
 from keras_ssm.backends.base.types import Reuse, Scalars, Unit
-from keras_ssm.engine.program import COUNT, DECAY, RATE, SQUARES, Program
+from keras_ssm.engine.program import COUNT, DECAY, GUARDED_SQUARES, RATE, SQUARES, Program
 from keras_ssm.rules.formula import ACCUMULATOR
 
 # By the position of the weight.
 Gradients = Mapping[int, Tensor]
+# The sum of squares, on its way through a subclass's `update_step`, which has no argument for it.
+_SQUARES = contextvars.ContextVar[Tensor]("squares", default=None)
 
 
 class Observer(Protocol):
@@ -65,7 +68,9 @@ class Update:
         self.program.runner.on_replicas(on_one, list(grads.values()), self.units[0].weight)
 
     def step(self, grads: Gradients, scalars: Scalars) -> None:
-        """Apply the formula."""
+        """Apply the formula, to gradients that need no guard or have been through it."""
+        if (squares := _SQUARES.get()) is not None:
+            scalars = {**scalars, GUARDED_SQUARES: squares}
         self._run("step", self._groups(grads), scalars)
 
     def _accumulate(self, grads: Gradients, period: int, last: Tensor) -> None:
@@ -115,8 +120,12 @@ class Update:
         grads = {i: self.program.guarded(self.units[i], x, scalars) for i, x in grads.items()}
         if DECAY in scalars and not self.program.constants.formula.first.takes_decay:
             self._run("decay", groups, scalars)
-        for i, gradient in grads.items():
-            self.own_step(gradient, self.units[i].weight, scalars[RATE])
+        token = _SQUARES.set(scalars.get(SQUARES))
+        try:
+            for i, gradient in grads.items():
+                self.own_step(gradient, self.units[i].weight, scalars[RATE])
+        finally:
+            _SQUARES.reset(token)
 
     @property
     def _trained(self) -> list[int]:
