@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
 
-from keras_ssm_cli import commands
+from keras_ssm_cli import commands, environment
 from keras_ssm_cli.arguments import parser
 
 # What NumPy, TensorFlow, JAX and torch say. They share no class of error.
@@ -32,6 +32,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 0
     args.out = args.out or Path("results", args.command, getattr(args, "name", ""))
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
+    os.environ.update(environment.missing(args.command))
     try:
         print(f"{getattr(commands, args.command)(args)}\n\nThe files are in {args.out}")
     except (ValueError, OSError) as error:

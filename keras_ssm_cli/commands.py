@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import math
-import os
 
 from keras_ssm_cli.arguments import PAPER_DATA
 
@@ -13,7 +12,6 @@ _TABLE_STEPS, _TABLE_EPOCHS = 500, 40
 
 
 def compare(args: argparse.Namespace) -> str:
-    _fast_convolutions()
     from keras_ssm.experiments import comparison, data, entrants
     from keras_ssm.experiments.models import choice
 
@@ -61,7 +59,6 @@ def compare(args: argparse.Namespace) -> str:
 
 
 def reproduce(args: argparse.Namespace) -> str:
-    _fast_convolutions()
     from keras_ssm.experiments.paper import reproduce, rosenbrock
 
     if args.name == "rosenbrock":
@@ -75,7 +72,6 @@ def reproduce(args: argparse.Namespace) -> str:
 
 
 def study(args: argparse.Namespace) -> str:
-    os.environ.setdefault("KERAS_BACKEND", "jax")
     try:
         from keras_ssm.experiments.study import command, workloads
 
@@ -92,14 +88,12 @@ def surface(args: argparse.Namespace) -> str:
 
 
 def speed(args: argparse.Namespace) -> str:
-    _share_gpu()
     from keras_ssm.experiments.speed import benchmark
 
     return benchmark.run(args.sizes, args.optimizers, args.rounds, not args.keras_only, args.out)
 
 
 def verify(args: argparse.Namespace) -> str:
-    _share_gpu()
     from keras_ssm.experiments.paper.reproduce import Effort
     from keras_ssm.experiments.verify import command
 
@@ -116,14 +110,3 @@ def verify(args: argparse.Namespace) -> str:
         return command.verify(plan, args.cpu, args.out)
     except command.Disagreement as error:
         raise SystemExit(str(error)) from error
-
-
-def _fast_convolutions() -> None:
-    """TensorFlow leaves oneDNN off on some CPUs, where LeNet then takes three times as long."""
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "1")
-
-
-def _share_gpu() -> None:
-    """Three frameworks may share one GPU, so none may claim all of its memory at the start."""
-    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
-    os.environ.setdefault("TF_FORCE_GPU_ALLOW_GROWTH", "true")

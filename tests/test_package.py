@@ -1,5 +1,6 @@
 """What importing and installing the package gives."""
 
+import os
 import re
 import shutil
 import zipfile
@@ -13,6 +14,13 @@ WITHOUT = """
 import sys
 sys.modules.update(dict.fromkeys({blocked!r}))
 """
+ON_IMPORT = """
+import os, sys
+def show(event, details):
+    if event == "import" and details[0] == "tensorflow":
+        print(os.environ.get("TF_ENABLE_ONEDNN_OPTS"), flush=True)
+sys.addaudithook(show)
+"""
 
 
 @on("tensorflow")
@@ -22,6 +30,15 @@ def test_help_imports_no_backend(words):
     result = python("-X", "importtime", "-m", "keras_ssm_cli", *words)
     assert "usage: keras-ssm" in result.stdout
     assert not re.search(r"\| +(keras|tensorflow|numpy)$", result.stderr, re.M)
+
+
+@on("tensorflow")
+def test_the_package_as_a_command_turns_on_onednn_before_tensorflow_loads(monkeypatch, tmp_path):
+    monkeypatch.delenv("TF_ENABLE_ONEDNN_OPTS", raising=False)
+    (tmp_path / "sitecustomize.py").write_text(ON_IMPORT)
+    words = ["-m", "keras_ssm", "compare", "--optimizers", "unknown"]
+    result = python(*words, check=False, cwd=tmp_path, PYTHONPATH=f"{tmp_path}{os.pathsep}{ROOT}")
+    assert (result.returncode, result.stdout.split()[-1]) == (2, "1")
 
 
 @on("torch")
