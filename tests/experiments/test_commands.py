@@ -161,7 +161,15 @@ def test_shortening_scales_the_rate_schedule(epochs, first, second):
     schedule = reproduce.rate_schedule(protocol, epochs, steps_per_epoch=10)
     rates = [numpy(schedule(step)) for step in (first - 1, first, second - 1, second)]
     assert rates == pytest.approx([0.1, 0.01, 0.01, 0.0001])
-    assert protocol.figures[1].span(epochs, 220) == (first // 10 + 1, epochs)
+    assert protocol.figures_at(epochs)[1].title == f"test, epochs {first // 10 + 1}-{epochs}"
+
+
+@on("torch")
+def test_a_short_run_at_a_constant_rate_keeps_the_epochs_of_the_figures():
+    titles = [figure.title for figure in protocols.PROTOCOLS["mnist"].figures_at(12)]
+    assert titles == ["test, epoch 6", "test, epoch 7", "test, epochs 11-12"]
+    titles = [figure.title for figure in protocols.PROTOCOLS["thresholds"].figures_at(2)]
+    assert titles == ["test, epochs 1-2", "test, epoch 2"]
 
 
 @on("torch")

@@ -1,7 +1,6 @@
 """The paper's five training experiments: what to run, and what the paper reports."""
 
 import dataclasses
-from collections.abc import Callable
 
 import numpy as np
 
@@ -26,23 +25,15 @@ class Figure:
     paper: dict[str, str]
     training: bool = False
 
-    def span(self, epochs: int, full: int) -> tuple[int, int]:
-        """Return the first and last epoch, from 1, in a run of `epochs` instead of `full`."""
-        first = min(round((self.first - 1) * epochs / full) + 1, epochs)
-        return first, max(first, round(self.last * epochs / full))
-
-    def title(self, epochs: int, full: int) -> str:
-        first, last = self.span(epochs, full)
+    @property
+    def title(self) -> str:
+        first, last = self.first, self.last
         when = f"epoch {last}" if first == last else f"epochs {first}-{last}"
         return f"{'training' if self.training else 'test'}, {when}"
 
-    def measure(self, full: int) -> Callable[[Record], float]:
-        def mean(record: Record) -> float:
-            first, last = self.span(record.settings["epochs"], full)
-            curve = record.curve("train_score" if self.training else "score")
-            return float(np.mean(curve[first - 1 : last]))
-
-        return mean
+    def measure(self, record: Record) -> float:
+        curve = record.curve("train_score" if self.training else "score")
+        return float(np.mean(curve[self.first - 1 : self.last]))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,6 +54,21 @@ class Protocol:
     drops: dict[int, float] = dataclasses.field(default_factory=dict)
     thresholds: tuple[int, ...] = ()
     controls: tuple[str, ...] = ()
+
+    def figures_at(self, epochs: int) -> list[Figure]:
+        """Return the figures for a run of so many epochs.
+
+        They move with the rate's drops. At a constant rate, a short run is the start of a full
+        one, so they keep their epochs as far as it goes.
+        """
+        scale = epochs / self.epochs if self.drops else 1
+
+        def moved(figure: Figure) -> Figure:
+            first = min(round((figure.first - 1) * scale) + 1, epochs)
+            last = min(max(first, round(figure.last * scale)), epochs)
+            return dataclasses.replace(figure, first=first, last=last)
+
+        return list(map(moved, self.figures))
 
 
 PROTOCOLS = {

@@ -130,12 +130,10 @@ def reproduce(
     rows = []
     for label, runs in groups.items():
         row = {"optimizer": label}
-        for figure in protocol.figures:
-            measured = sweeps.show(
-                list(map(figure.measure(protocol.epochs), runs)), True, ".2f", 100
-            )
+        for figure in protocol.figures_at(epochs):
+            measured = sweeps.show(list(map(figure.measure, runs)), True, ".2f", 100)
             paper = f" [paper: {figure.paper[label]}]" if label in figure.paper else ""
-            row[_unique(figure.title(epochs, protocol.epochs), row)] = measured + paper
+            row[_unique(figure.title, row)] = measured + paper
         rows.append(row | {"failed": f"{sum(record.failed for record in runs)} of {seeds}"})
     all_runs = [record for runs in groups.values() for record in runs]
     report.write_csv(out / "curves.csv", curves.rows(all_runs))
