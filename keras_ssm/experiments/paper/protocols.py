@@ -101,6 +101,7 @@ PROTOCOLS = {
         (
             Figure(1, 100, {PAPER: "Momentum + 2"}),
             Figure(101, 220, {PAPER: "about 92.5"}),
+            Figure(1, 100, {PAPER: "Momentum + 2"}, training=True),
             Figure(220, 220, {MOMENTUM: "99.8", PAPER: "99.8"}, training=True),
         ),
         drops={100: 0.01, 200: 0.0001},
