@@ -53,7 +53,10 @@ def tf_batches(data: Data, split: Split, plan: Plan, batch_size: int) -> Any:
     # The arrays travel as one repeated element: a graph could not hold over 2 GB of constants.
     plans = tf.data.Dataset.from_tensor_slices(plan).batch(min(batch_size, len(split)))
     pairs = tf.data.Dataset.zip(plans, tf.data.Dataset.from_tensors(split.parts).repeat())
-    return pairs.map(batch).prefetch(tf.data.AUTOTUNE)
+    # TensorFlow 2.22 ends an epoch only when the autotuner next wakes, up to a minute later.
+    options = tf.data.Options()
+    options.autotune.enabled = False
+    return pairs.map(batch).prefetch(2).with_options(options)
 
 
 class NumpyBatches(keras.utils.PyDataset):
