@@ -33,3 +33,11 @@ def test_both_pipelines_give_the_same_padded_crops_and_flips(monkeypatch):
     assert sorted(rows) == list(range(21))
     assert_same([np.concatenate([y for _, y in from_tf])], [loaded.train.y[list(rows)]])
     assert (len(set(tops)) > 4, set(flips)) == (True, {1, -1})
+
+
+@on("tensorflow")
+def test_no_autotuner_holds_up_the_end_of_an_epoch():
+    split = data.Split(np.zeros((4, 2), "float32"), np.arange(4) % 2)
+    loaded = data.Data("", split, split, 2, None)
+    for dataset in (batches.training(loaded, 2, seed=0, epoch=0), batches.scoring(loaded, 2)):
+        assert dataset.options().autotune.enabled is False
