@@ -85,8 +85,8 @@ def _soap() -> keras.Optimizer:
     return Composed(0.003, rules.Mean(), rules.Eigenbasis())
 
 
-def _ablation(name: str, make: Callable[[], keras.Optimizer]) -> Contender:
-    return Contender(name, make, None, (MAIN,), windows=False, scheduled=make is _soap, seeds=3)
+def _ablation(name: str, make: Callable[[], keras.Optimizer], scheduled: bool = False) -> Contender:
+    return Contender(name, make, None, (MAIN,), windows=False, scheduled=scheduled, seeds=3)
 
 
 _RIVAL = (MAIN, HELD_OUT)
@@ -112,6 +112,6 @@ CONTENDERS = {
         Contender(EIGEN, EigenSSM, None, (*_RIVAL, LONG), windows=False, traced=True),
         _ablation("No rotation", functools.partial(EigenSSM, block=1)),
         _ablation("No gain", lambda: Composed(0.004, rules.Lead(), rules.EigenbasisFirst())),
-        _ablation("SOAP", _soap),
+        _ablation("SOAP", _soap, scheduled=True),
     )
 }
