@@ -76,6 +76,9 @@ class NumpyBatches(keras.utils.PyDataset):
         x = self._data.prepare(batch.x)
         if "rows" in part:
             x = np.pad(x, [[0, 0], [PADDING] * 2, [PADDING] * 2, [0, 0]])
-            images = np.arange(len(x))[:, None, None]
-            x = x[images, part["rows"][:, :, None] + PADDING, part["columns"][:, None] + PADDING]
+            # One index per pixel, since indexing by three axes takes longer than a GPU's step.
+            count, height, width, channels = x.shape
+            starts = (np.arange(count)[:, None] * height + part["rows"] + PADDING) * width
+            pixels = starts[:, :, None] + (part["columns"] + PADDING)[:, None]
+            x = x.reshape(-1, channels).take(pixels, axis=0)
         return x, *batch.parts[1:]

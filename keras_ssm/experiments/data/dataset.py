@@ -72,7 +72,14 @@ class Data:
 
     def prepare(self, x: Any) -> Any:
         """Return inputs as the model receives them."""
-        return x if self.scale is None else (x.astype("float32") - self.scale[0]) / self.scale[1]
+        if self.scale is None:
+            return x
+        # NumPy is slow to repeat three channels, and quick to repeat a whole example.
+        offset, divisor = (np.broadcast_to(part, x.shape[1:]).copy() for part in self.scale)
+        x = x.astype("float32")
+        x -= offset
+        x /= divisor
+        return x
 
     def arrays(self) -> tuple[tuple[Any, Any], ...]:
         """Return `((x_train, y_train), (x_test, y_test))`, prepared for `model.fit`."""
