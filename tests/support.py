@@ -90,7 +90,10 @@ def sparse(values, indices, shape):
     if BACKEND == "torch":
         import torch
 
-        return torch.sparse_coo_tensor(indices[None], values, shape, check_invariants=True)
+        values = keras.ops.convert_to_tensor(values)
+        return torch.sparse_coo_tensor(
+            indices[None], values, shape, device=values.device, check_invariants=True
+        )
     from jax.experimental.sparse import BCOO
 
     return BCOO((values, indices[:, None]), shape=shape)

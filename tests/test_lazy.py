@@ -34,7 +34,7 @@ def test_lazy_adam_is_torch_sparse_adam():
     table = torch.tensor(start[0])
     theirs = torch.optim.SparseAdam([table], 0.125, eps=1e-12)
     for step in steps:
-        table.grad = step[0]
+        table.grad = step[0].cpu()
         theirs.step()
     ours = drive(make("Adam", lazy=True, epsilon=1e-12), start, steps)
     assert_close(ours[:1], [table.numpy()])
