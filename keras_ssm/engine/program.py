@@ -2,13 +2,13 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import keras
 
 from keras_ssm.backends import Tensor, arrays
 from keras_ssm.backends.base.runner import Runner
-from keras_ssm.backends.base.types import Move, Rewrite, Scalars, Traits, Unit
+from keras_ssm.backends.base.types import Descent, Move, Rewrite, Scalars, Traits, Unit
 from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE, Formula
 from keras_ssm.rules.step import Step
 
@@ -43,15 +43,25 @@ class Program:
 
     def step(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
         """Decay the weights and apply the formula."""
-        plans = self.plans(scalars)
+        plans, promises = self.plans(scalars), self.constants.formula.promises
+        # A user's rule may hold operations that no backend can map over a stack.
+        stackable = promises.built_in and not promises.elementwise
+        alike: dict[Hashable, tuple[Move, list[Descent]]] = {}
         for unit, gradient in zip(units, grads, strict=True):
             plan = plans(unit.traits.dtype)
             decays = unit.traits.decays and DECAY in scalars
             if decays and self.runner.is_rows(gradient) and not self.constants.lazy:
                 self.runner.rewrite(plan.decayed, [unit.weight])
                 decays = False
-            slots = [unit.slots[name] for name in unit.traits.slots]
-            self.runner.descend(plan.move(unit, decays, gradient), unit.weight, slots, gradient)
+            move = plan.move(unit, decays, gradient)
+            descent = Descent(unit.weight, [unit.slots[x] for x in unit.traits.slots], gradient)
+            if stackable and (limit := self.runner.stack_limit(descent)):
+                kind = (unit.traits, unit.weight.dtype, limit)
+                alike.setdefault(kind, (move, []))[1].append(descent)
+            else:
+                self.runner.descend(move, *descent)
+        for move, descents in alike.values():
+            self.runner.descend_together(move, descents)
 
     def decay(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
         """Decay the weights, for a subclass that takes the step itself."""

@@ -1,11 +1,13 @@
 """How a step is run: which weights go together, what is compiled, and on which replicas."""
 
 import abc
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from keras_ssm.backends.base.arrays import Arrays
 from keras_ssm.backends.base.types import (
+    Descent,
     Job,
     Move,
     Reuse,
@@ -19,6 +21,8 @@ from keras_ssm.backends.base.types import (
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 Group = tuple[list[Unit], list[Tensor]]
+# A GPU pays for each launch, so only memory limits how many elements it should take at a time.
+DEVICE_PIECE = 1 << 23
 
 
 class Runner(abc.ABC):
@@ -102,6 +106,34 @@ class Runner(abc.ABC):
             joinable: Whether several weights may become one unit.
         """
         return [([units[i] for i in inputs], list(inputs.values()))]
+
+    def stack_limit(self, descent: Descent) -> int:
+        """Return the most elements in a stack of such weights. Without `mapped`, that is 0."""
+        return 0
+
+    def descend_together(self, move: Move, descents: Sequence[Descent]) -> None:
+        """Take the same step for weights of one shape, in stacks that share each operation."""
+        most = self.stack_limit(descents[0]) // max(1, math.prod(descents[0].weight.shape))
+        count = math.ceil(len(descents) / max(1, most))
+        for stack in (descents[i::count] for i in range(count)):
+            if len(stack) == 1:
+                self.descend(move, *stack[0])
+                continue
+            dtype = wide(stack[0].weight.dtype)
+            columns = list(zip(*((x.weight, *x.slots, x.gradient) for x in stack), strict=True))
+            old = [self.arrays.stack([self.arrays.cast(x, dtype) for x in xs]) for xs in columns]
+            change, *new = self.mapped(move.change)(*old)
+            for variables, values in zip(columns[:-1], (old[0] - change, *new), strict=True):
+                self.unstack(values, variables)
+
+    def mapped(self, function: Rewrite) -> Rewrite:
+        """Return a pure function as one that works along a further, first axis."""
+        raise NotImplementedError
+
+    def unstack(self, values: Tensor, variables: Sequence[Variable]) -> None:
+        """Give each variable its part of a stack."""
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(self.arrays.cast(value, variable.dtype))
 
     def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
         """Run `job`, compiled if need be. It may return one tensor for each unit."""

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 
@@ -104,6 +104,14 @@ class Move:
     elementwise: bool
     blind: bool
     linear: bool
+
+
+class Descent(NamedTuple):
+    """What one weight's step reads and writes."""
+
+    weight: Variable
+    slots: Sequence[Variable]
+    gradient: Tensor
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,8 +7,8 @@ import jax
 import keras
 from jax.experimental import sparse
 
-from keras_ssm.backends.base.runner import Runner
-from keras_ssm.backends.base.types import Tensor, Variable, wide
+from keras_ssm.backends.base.runner import DEVICE_PIECE, Runner
+from keras_ssm.backends.base.types import Descent, Rewrite, Tensor, Variable, wide
 from keras_ssm.backends.jax.arrays import JaxArrays
 
 
@@ -19,6 +19,12 @@ class JaxRunner(Runner):
         if isinstance(gradient, sparse.JAXSparse):
             gradient = gradient.todense()
         return self.arrays.cast(gradient, wide(weight.dtype))
+
+    def stack_limit(self, descent: Descent) -> int:
+        return 0 if jax.default_backend() == "cpu" else DEVICE_PIECE
+
+    def mapped(self, function: Rewrite) -> Rewrite:
+        return jax.vmap(function)
 
     def when(self, condition: Tensor, action: Callable[[], None], state: list[Variable]) -> None:
         if not isinstance(condition, jax.core.Tracer):

@@ -13,12 +13,11 @@ from collections.abc import Iterator, Mapping, Sequence
 import keras
 import torch
 
+from keras_ssm.backends.base.runner import DEVICE_PIECE
 from keras_ssm.backends.base.types import Form, Shape, Tensor, Unit, Variable, is_trained
 
 # Elements that a CPU works on at a time. Fewer pay more for Python, more spill out of the cache.
 PIECE = 1 << 18
-# Other devices pay for each launch instead, so only the scratch space limits a unit.
-DEVICE_PIECE = 1 << 23
 
 
 def raw(variable: Variable) -> Tensor:
@@ -95,7 +94,7 @@ def join(units: Sequence[Unit]) -> list[JoinedUnit]:
     kinds = collections.defaultdict(list)
     for unit in units:
         weight = raw(unit.weight)
-        if is_trained(unit.weight) and is_plain(weight) and weight.numel() <= _piece(weight) // 4:
+        if is_trained(unit.weight) and is_plain(weight) and weight.numel() <= piece(weight) // 4:
             kinds[weight.device, weight.dtype, unit.traits.decays].append(unit)
     joined: list[JoinedUnit] = []
     for (device, _, _), members in kinds.items():
@@ -107,7 +106,8 @@ def join(units: Sequence[Unit]) -> list[JoinedUnit]:
     return joined
 
 
-def _piece(weight: Tensor) -> int:
+def piece(weight: Tensor) -> int:
+    """Return how many elements the weight's device should work on at a time."""
     return PIECE if weight.is_cpu else DEVICE_PIECE
 
 
@@ -118,7 +118,7 @@ def _size(units: Sequence[Unit]) -> int:
 def _batches(units: Sequence[Unit]) -> Iterator[list[Unit]]:
     """Yield runs of about equal size, none of them much larger than a piece."""
     total = _size(units)
-    share = total / max(1, round(total / _piece(raw(units[0].weight))))
+    share = total / max(1, round(total / piece(raw(units[0].weight))))
     batch: list[Unit] = []
     size = 0
     for unit in units:

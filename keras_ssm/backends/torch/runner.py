@@ -7,6 +7,7 @@ import torch
 
 from keras_ssm.backends.base.runner import Group, Runner
 from keras_ssm.backends.base.types import (
+    Descent,
     Job,
     Move,
     Reuse,
@@ -131,6 +132,17 @@ class TorchRunner(Runner):
                 chosen.append(unit)
                 tensors.append(unit.inputs(list(map(left.pop, unit.members))))
         return [([*chosen, *(units[i] for i in left)], [*tensors, *left.values()])]
+
+    def stack_limit(self, descent: Descent) -> int:
+        weight = raw(descent.weight)
+        plain = _is_direct() and is_plain(weight) and is_plain(descent.gradient)
+        return joining.piece(weight) if plain else 0
+
+    def mapped(self, function: Rewrite) -> Rewrite:
+        return torch.vmap(function)
+
+    def unstack(self, values: Tensor, variables: Sequence[Variable]) -> None:
+        torch._foreach_copy_(list(map(raw, variables)), values.unbind())
 
     def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
         with torch.no_grad():
