@@ -1,5 +1,7 @@
 """Weights of one shape step as a stack, and go where they would go one by one."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -9,6 +11,7 @@ from support import (
     assert_close,
     draw,
     expected,
+    fit,
     make,
     on,
     snapshot,
@@ -16,13 +19,15 @@ from support import (
     variables_of,
 )
 
+from keras_ssm import Composed, rules
 from keras_ssm.backends import ActiveRunner
 
 pytestmark = on("jax", "torch")
 
 
-def stacked(optimizer, variables, gradients, limit):
-    """Return the weights after the steps, and the numbers of weights in the stacks."""
+@contextlib.contextmanager
+def stacking(limit):
+    """Stack up to `limit` elements on any device, and collect the heights of the stacks."""
     heights, unstack = set(), ActiveRunner.unstack
 
     def counting(self, values, targets):
@@ -32,6 +37,11 @@ def stacked(optimizer, variables, gradients, limit):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(ActiveRunner, "stack_limit", lambda *_: limit)
         patch.setattr(ActiveRunner, "unstack", counting)
+        yield heights
+
+
+def stacked(optimizer, variables, gradients, limit):
+    with stacking(limit) as heights:
         step = stepper(optimizer, variables)
         for grads in gradients:
             step(grads)
@@ -74,4 +84,40 @@ def test_any_shapes_and_limit_give_the_steps_of_single_weights(shapes, limit):
     (together, _), (alone, _) = (
         stacked(make("EigenSSM"), variables_of(start), gradients, x) for x in (limit, 0)
     )
+    assert_close(together, alone, 1e-3)
+
+
+@on("torch")
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("second", [rules.Eigenbasis(), rules.EigenbasisFirst(), rules.One()])
+@pytest.mark.parametrize(
+    ("first", "switch"),
+    [(rules.Lead(), None), (rules.SteeredLead(), None), (rules.Velocity(), rules.Radius(2.0))],
+)
+def test_torch_warns_of_no_operation_that_it_cannot_map(first, second, switch):
+    start, gradients = draw(5, [(4, 3)] * 2)
+    (together, _), (alone, _) = (
+        stacked(Composed(0.1, first, second, switch), variables_of(start), gradients, limit)
+        for limit in (1000, 0)
+    )
+    assert_close(together, alone, 1e-3)
+
+
+@on("jax")
+def test_stacks_of_weights_that_are_sharded_differently_accumulate_in_fit():
+    def run(limit):
+        layers = [keras.layers.Dense(size, name=f"d{i}") for i, size in enumerate((4, 4, 2))]
+        model = keras.Sequential([keras.Input((4,)), *layers])
+        model.set_weights(draw(0, [tuple(x.shape) for x in model.weights], seed=1)[0])
+        model.compile(make("EigenSSM", gradient_accumulation_steps=2, block=1), "mse")
+        with stacking(limit) as heights:
+            fit(model)
+        return model.get_weights(), heights
+
+    alone, _ = run(0)
+    layout = keras.distribution.LayoutMap(keras.distribution.DeviceMesh((1, 2), ["batch", "model"]))
+    layout["d0.*kernel"] = (None, "model")
+    with keras.distribution.ModelParallel(layout_map=layout).scope():
+        together, heights = run(1000)
+    assert heights == {2}
     assert_close(together, alone, 1e-3)

@@ -43,9 +43,7 @@ class Program:
 
     def step(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
         """Decay the weights and apply the formula."""
-        plans, promises = self.plans(scalars), self.constants.formula.promises
-        # A user's rule may hold operations that no backend can map over a stack.
-        stackable = promises.built_in and not promises.elementwise
+        plans, stackable = self.plans(scalars), self.constants.formula.promises.stackable
         alike: dict[Hashable, tuple[Move, list[Descent]]] = {}
         for unit, gradient in zip(units, grads, strict=True):
             plan = plans(unit.traits.dtype)

@@ -60,6 +60,7 @@ class Formula:
     def promises(self) -> "Promises":
         rules = self.rules
         elementwise = all(rule.elementwise for rule in rules)
+        built_in = all(type(rule).__module__.startswith("keras_ssm.") for rule in rules)
         return Promises(
             elementwise,
             sparse=elementwise and all(rule.sparse for rule in rules),
@@ -67,7 +68,8 @@ class Formula:
             indexed=any(rule.indexed for rule in rules),
             reads_weight=any(rule.reads_weight for rule in rules),
             late=frozenset(name for rule in rules for name in rule.late),
-            built_in=all(type(rule).__module__.startswith("keras_ssm.") for rule in rules),
+            built_in=built_in,
+            stackable=built_in and not any(rule.elementwise for rule in rules),
         )
 
     @property
@@ -114,6 +116,8 @@ class Promises:
     Attributes:
         linear: The step is a multiple of the gradient.
         built_in: All rules are ours, so equal ones have the same code.
+        stackable: A backend can map the step over a stack of weights. A user's rule may hold any
+            operation, and on torch our element-wise ones work in place, which it cannot map.
     """
 
     elementwise: bool
@@ -123,3 +127,4 @@ class Promises:
     reads_weight: bool
     late: frozenset[str]
     built_in: bool
+    stackable: bool

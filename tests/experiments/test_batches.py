@@ -10,8 +10,8 @@ from keras_ssm.experiments.data import batches
 
 @on("tensorflow")
 def test_both_pipelines_give_the_same_padded_crops_and_flips(monkeypatch):
-    x = np.random.default_rng(0).integers(256, size=(21, 12, 14, 1), dtype="uint8")
-    split, scale = data.Split(x, np.arange(21) % 3), (np.float32([120]), np.float32([70]))
+    x = np.random.default_rng(0).integers(256, size=(21, 12, 14, 2), dtype="uint8")
+    split, scale = data.Split(x, np.arange(21) % 3), (np.float32([120, 90]), np.float32([70, 50]))
     loaded = data.Data("", split, split, 3, scale, augment=True)
     from_tf = list(batches.training(loaded, 8, seed=1, epoch=2).as_numpy_iterator())
     monkeypatch.setattr(keras.config, "backend", lambda: "jax")
