@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import keras
 
@@ -44,7 +44,7 @@ class Program:
     def step(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
         """Decay the weights and apply the formula."""
         plans, stackable = self.plans(scalars), self.constants.formula.promises.stackable
-        alike: dict[Hashable, tuple[Move, list[Descent]]] = {}
+        alike: dict[tuple[Traits, str, int], tuple[Move, list[Descent]]] = {}
         for unit, gradient in zip(units, grads, strict=True):
             plan = plans(unit.traits.dtype)
             decays = unit.traits.decays and DECAY in scalars
@@ -58,8 +58,8 @@ class Program:
                 alike.setdefault(kind, (move, []))[1].append(descent)
             else:
                 self.runner.descend(move, *descent)
-        for move, descents in alike.values():
-            self.runner.descend_together(move, descents)
+        for (_, _, limit), (move, descents) in alike.items():
+            self.runner.descend_together(move, descents, limit)
 
     def decay(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
         """Decay the weights, for a subclass that takes the step itself."""

@@ -86,6 +86,9 @@ class Runner(abc.ABC):
         """
         dtype = wide(variables[0].dtype)
         values = function(*(self.arrays.cast(x, dtype) for x in (*variables, *inputs)))
+        self._assign(variables, values)
+
+    def _assign(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
         for variable, value in zip(variables, values, strict=True):
             variable.assign(self.arrays.cast(value, variable.dtype))
 
@@ -111,9 +114,9 @@ class Runner(abc.ABC):
         """Return the most elements in a stack of such weights. Without `mapped`, that is 0."""
         return 0
 
-    def descend_together(self, move: Move, descents: Sequence[Descent]) -> None:
+    def descend_together(self, move: Move, descents: Sequence[Descent], limit: int) -> None:
         """Take the same step for weights of one shape, in stacks that share each operation."""
-        most = self.stack_limit(descents[0]) // max(1, math.prod(descents[0].weight.shape))
+        most = limit // max(1, math.prod(descents[0].weight.shape))
         count = math.ceil(len(descents) / max(1, most))
         for stack in (descents[i::count] for i in range(count)):
             if len(stack) == 1:
@@ -132,8 +135,7 @@ class Runner(abc.ABC):
 
     def unstack(self, values: Tensor, variables: Sequence[Variable]) -> None:
         """Give each variable its part of a stack."""
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(self.arrays.cast(value, variable.dtype))
+        self._assign(variables, values)
 
     def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
         """Run `job`, compiled if need be. It may return one tensor for each unit."""
