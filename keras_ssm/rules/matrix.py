@@ -10,7 +10,7 @@ import numpy as np
 
 from keras_ssm import checks
 from keras_ssm.backends import Tensor, arrays
-from keras_ssm.backends.base.types import Form, Shape
+from keras_ssm.backends.base.form import Form, Shape, matrix_shape
 from keras_ssm.rules.base import FirstMoment, SecondMoment, State, register
 from keras_ssm.rules.step import Slot, Step
 
@@ -20,12 +20,6 @@ COVARIANCE_DECAY = 0.9
 # A longer input side is not rotated, which bounds the slots of a tall and thin weight.
 LONGEST_SIDE = 16384
 INPUT, OUTPUT = "input", "output"
-
-
-def matrix_shape(shape: Shape) -> tuple[int, int]:
-    """Return the squarest matrix that splitting the axes at one point gives, or else a column."""
-    splits = [(math.prod(shape[:i]), math.prod(shape[i:])) for i in range(1, len(shape))]
-    return min(splits, key=max, default=(math.prod(shape), 1))
 
 
 @dataclass(frozen=True)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import keras
 
+from keras_ssm.backends.base.form import Form as Form
+from keras_ssm.backends.base.form import Shape as Shape
+
 # Keras has no common type for the tensors and variables of its backends.
 Tensor = Any
 Variable = Any
 
-Shape = tuple[int, ...]
 Scalars = Mapping[str, Tensor]
 Rewrite = Callable[..., Sequence[Tensor]]
 
@@ -28,24 +30,6 @@ def is_trained(weight: Variable) -> bool:
 def path_of(variable: Variable) -> str:
     """Return the path of a Keras variable, or the name of a `tf.Variable`."""
     return getattr(variable, "path", variable.name)
-
-
-@dataclasses.dataclass(frozen=True)
-class Form:
-    """What a rule may know about a weight before it sees any numbers.
-
-    Attributes:
-        shape: The weight's shape.
-        table: Whether it is an embedding table: a matrix with "embedding" in its own name.
-    """
-
-    shape: Shape
-    table: bool = False
-
-    @classmethod
-    def of(cls, weight: Variable) -> "Form":
-        shape = tuple(weight.shape)
-        return cls(shape, len(shape) == 2 and "embedding" in weight.name.lower())
 
 
 @dataclasses.dataclass(frozen=True)

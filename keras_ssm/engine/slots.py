@@ -1,0 +1,125 @@
+"""An optimizer's slots."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+
+from keras_ssm.backends import Variable, is_trained, path_of, storage, wide
+from keras_ssm.backends.base.types import Form, Traits, Unit
+from keras_ssm.engine.program import Constants
+from keras_ssm.engine.settings import WithSettings
+from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE
+from keras_ssm.rules.step import Slot
+
+
+@dataclasses.dataclass
+class Layout:
+    """What `build` made. As plain attributes, Keras and TensorFlow would try to track these.
+
+    Attributes:
+        units: One for each weight.
+        dtype: That of the step's scalars.
+        swapped: The exact averages that now stand, rounded, in half-precision weights.
+    """
+
+    constants: Constants
+    units: list[Unit]
+    dtype: str
+    swapped: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
+
+
+class WithSlots(WithSettings):
+    """An optimizer whose slots are those of a formula."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._layout = self._lay_out([])
+
+    @property
+    def trained_weights(self) -> list[Variable]:
+        """The weights that the optimizer was built on."""
+        return [unit.weight for unit in self._layout.units]
+
+    def slots_of(self, weight: Variable) -> Mapping[str, keras.Variable]:
+        """Return one weight's slots by name."""
+        return self._layout.units[self._index(weight)].slots
+
+    def add_variable(
+        self, shape: Any, initializer: Any = "zeros", dtype: Any = None, *args: Any, **kwargs: Any
+    ) -> keras.Variable:
+        """Add a variable, in float32 where Keras asks for half precision."""
+        if dtype is not None and keras.backend.is_float_dtype(dtype):
+            dtype = wide(dtype)
+        return super().add_variable(shape, initializer, dtype, *args, **kwargs)
+
+    def add_variable_from_reference(
+        self, reference_variable: Variable, name: str | None = None, initializer: Any = "zeros"
+    ) -> keras.Variable:
+        """Add a slot with the shape, device and layout of a weight."""
+        with storage.creating(reference_variable):
+            return super().add_variable_from_reference(reference_variable, name, initializer)
+
+    def _build_slots(
+        self, weights: Sequence[Variable]
+    ) -> dict[tuple[int, str], tuple[keras.Variable, Slot]]:
+        """Create all slots, and return them by the weight's position and their name."""
+        for weight in weights:
+            if not keras.backend.is_float_dtype(weight.dtype):
+                raise ValueError(
+                    "Only real floating-point weights can be trained. "
+                    f"Received: '{path_of(weight)}' of dtype {weight.dtype}"
+                )
+        storage.check_placement([*weights, self._batches()])
+        wanted = [self._formula.slots_for(Form.of(x)) if is_trained(x) else {} for x in weights]
+        super().build(weights)
+        made = self._make_slots(weights, wanted)
+        units = [self._unit(i, x, made, tuple(wanted[i])) for i, x in enumerate(weights)]
+        self._layout = self._lay_out(units)
+        return made
+
+    def _lay_out(self, units: list[Unit]) -> Layout:
+        formula = self._formula.bind(dict.fromkeys(self._formula.live))
+        momentum = self.ema_momentum if self.use_ema else None
+        constants = Constants(formula, self.lazy, momentum, self.ema_overwrite_frequency)
+        exact = any(unit.traits.dtype == "float64" for unit in units)
+        return Layout(constants, units, "float64" if exact else "float32")
+
+    def _make_slots(
+        self, weights: Sequence[Variable], wanted: Sequence[Mapping[str, Slot]]
+    ) -> dict[tuple[int, str], tuple[keras.Variable, Slot]]:
+        """Return all slots by weight and name, in the order of `self.variables`."""
+        made = {
+            (i, name): (variable, Slot(tuple(variable.shape)))
+            for name, variables in self._keras_slots().items()
+            for i, variable in enumerate(variables)
+            if variable is not None
+        }
+        for name in dict.fromkeys(name for slots in wanted for name in slots):
+            for i, weight in enumerate(weights):
+                if slot := wanted[i].get(name):
+                    made[i, name] = (self._add_slot(i, weight, name, slot), slot)
+        return made
+
+    def _add_slot(self, index: int, weight: Variable, name: str, slot: Slot) -> keras.Variable:
+        def start(shape: Any, dtype: str) -> Any:
+            return keras.ops.convert_to_tensor(slot.first_value(dtype), dtype)
+
+        initializer = start if slot.start else "zeros"
+        if tuple(slot.shape) == tuple(weight.shape):
+            return self.add_variable_from_reference(weight, name, initializer)
+        # With the weight's name in its own, it would match the weight's entry in a layout map.
+        with storage.creating(weight):
+            return self.add_variable(slot.shape, initializer, weight.dtype, name=f"{name}_{index}")
+
+    def _unit(
+        self, index: int, weight: Variable, made: Mapping[Any, Any], names: tuple[str, ...]
+    ) -> Unit:
+        keys = [(index, name) for name in (AVERAGE, ACCUMULATOR, *names)]
+        slots = {key[1]: made[key][0] for key in keys if key in made}
+        decays = bool(self.weight_decay and self._decays(weight))
+        position = index if self._formula.promises.indexed else None
+        traits = Traits(Form.of(weight), wide(weight.dtype), decays, position, names)
+        return Unit(weight, slots, traits, (index,), (traits.form.shape,))
