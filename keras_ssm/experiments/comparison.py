@@ -11,7 +11,7 @@ from typing import Any, Literal
 import keras
 
 from keras_ssm import checks
-from keras_ssm.experiments import earlier, entrants, limits, runner, sweeps, watchers
+from keras_ssm.experiments import entrants, limits, runner, sweeps, watchers
 from keras_ssm.experiments.data import given
 from keras_ssm.experiments.records import Record
 from keras_ssm.experiments.results import Comparison, outcomes
@@ -112,7 +112,6 @@ def compare(
     alone = {label for label, x in field.items() if entrants.tunes_itself(x) and len(rates) != 1}
     for label in field.keys() - alone if schedule == "cosine" else ():
         field[label] = entrants.with_cosine(field[label], feed.steps * epochs)
-    field = earlier.with_earlier_defaults(field, tuning, store, rates)
 
     def at(label: str, rate: float, task: Task) -> keras.Optimizer:
         with entrants.blaming(label):

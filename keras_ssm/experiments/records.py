@@ -19,8 +19,6 @@ import numpy as np
 from keras_ssm import __version__
 
 FORMAT = 2
-# What format 1 calls "auto": the threshold of 0.2.0, which is no longer the default.
-EARLIER_AUTO = "unguarded"
 
 
 @dataclasses.dataclass
@@ -108,34 +106,24 @@ def take_format(fields: dict[str, Any], latest: int) -> int:
 def read(path: Path) -> Record:
     """Open a record."""
     with reading(path, "run") as text:
-        version = take_format(fields := json.loads(text), FORMAT)
+        if take_format(fields := json.loads(text), FORMAT) > 1:
+            return Record(**fields)
         record = Record(**fields)
-        if version == 1:
-            record.settings["optimizer"] = with_threshold(
-                record.settings["optimizer"], EARLIER_AUTO
-            )
-            if record.status in ("finished", "collapsed"):
-                record.final = record.epochs[-1]["score"]
+        record.settings = json.loads(text, object_hook=_unguarded)["settings"]
+        if record.status in ("finished", "collapsed"):
+            record.final = record.epochs[-1]["score"]
         return record
+
+
+def _unguarded(entry: dict[str, Any]) -> dict[str, Any]:
+    """In format 1, "auto" had no guard. Its runs must not pass for those of today's."""
+    return entry | {"threshold": "unguarded"} if entry.get("threshold") == "auto" else entry
 
 
 def write(path: Path, record: Record) -> None:
     """Store a record."""
     text = json.dumps({"format": FORMAT} | dataclasses.asdict(record), indent=1)
     replace(path, lambda file: file.write(f"{text}\n".encode()))
-
-
-def with_threshold(config: Any, threshold: float | str) -> Any:
-    """Return an optimizer's config with another threshold wherever it has "auto"."""
-    if isinstance(config, list):
-        return [with_threshold(x, threshold) for x in config]
-    if not isinstance(config, dict):
-        return config
-    changed = {key: with_threshold(value, threshold) for key, value in config.items()}
-    if config.get("threshold") == "auto":
-        changed.pop("auto_version", None)
-        changed["threshold"] = threshold
-    return changed
 
 
 def replace(path: Path, write: Callable[[IO[bytes]], Any]) -> None:

@@ -9,6 +9,7 @@ import keras
 import numpy as np
 
 from keras_ssm.compat import copying
+from keras_ssm.compat.patching import unwrap
 from keras_ssm.experiments import records
 from keras_ssm.experiments.data.feeds import SAMPLE
 from keras_ssm.experiments.task import Compiled, Task, tensors
@@ -74,11 +75,14 @@ def _layer_configs(model: keras.Model) -> Iterator[Any]:
 
 
 def plain(value: Any) -> Any:
-    """Return a config without the names and ids that differ from one process to the next."""
+    """Return a config without the names and ids that differ from one process to the next.
+
+    An optimizer's also has `rule_versions`, since a config cannot show that a rule's steps changed.
+    """
 
     def describe(x: Any) -> Any:
         if hasattr(x, "get_config"):
-            return {"class": type(x).__name__, **x.get_config()}
+            return {"class": type(x).__name__, **x.get_config(), "rule_versions": _versions(x)}
         return x.tolist() if hasattr(x, "tolist") else getattr(x, "__name__", type(x).__name__)
 
     def clean(entry: dict[str, Any]) -> dict[str, Any]:
@@ -86,6 +90,14 @@ def plain(value: Any) -> Any:
         return {key: x for key, x in entry.items() if key not in dropped and x is not None}
 
     return json.loads(json.dumps(value, default=describe), object_hook=clean)
+
+
+def _versions(optimizer: Any) -> dict[str, int] | None:
+    """Return the `version` of each rule that is past its first, or None."""
+    parts = unwrap(optimizer) if isinstance(optimizer, keras.Optimizer) else []
+    rules = [getattr(x, role, None) for x in parts for role in ("first", "second", "switch")]
+    versions = {type(rule).__name__: getattr(rule, "version", 1) for rule in rules}
+    return {name: version for name, version in versions.items() if version > 1} or None
 
 
 def portable(variable: keras.Variable) -> np.ndarray:

@@ -2,12 +2,13 @@
 
 import sys
 import zipfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from keras_ssm import __version__
 from keras_ssm.experiments import records
 from keras_ssm.experiments.records import Record
 
@@ -29,9 +30,6 @@ class Store:
             if key not in self._found or len(record.epochs) > len(self._found[key][1].epochs):
                 self._found[key] = path, record
 
-    def __iter__(self) -> Iterator[Record]:
-        return (record for _, record in self._found.values())
-
     def open(self, label: str, settings: dict[str, Any]) -> "Files":
         """Return the files of the run with these settings, which may be yet to be written."""
         if (key := records.digest(settings)) in self._found and self._found[key][0].exists():
@@ -45,8 +43,30 @@ class Store:
         if path.exists():
             records.read(path)
             raise ValueError(f"{path} holds other settings than its name says. Move it away.")
-        self._found[key] = path, Record(label, settings)
-        return Files(*self._found[key])
+        record = Record(label, settings, [records.versions()])
+        for old_path, old in self._found.values():
+            if why := _superseded(old, record):
+                print(f"{label} starts again: {old_path} {why}", file=sys.stderr)
+        self._found[key] = path, record
+        return Files(path, record)
+
+
+def _superseded(old: Record, new: Record) -> str | None:
+    """Describe `old` if it is the same run as `new`, but for what a release has changed."""
+    then, now = old.settings["optimizer"], new.settings["optimizer"]
+    release = (old.versions or [{}])[0].get("keras_ssm")
+    if (
+        not old.epochs
+        or records.digest(old.settings | {"optimizer": now}) != records.digest(new.settings)
+        or (then["class"], old.rate) != (now["class"], new.rate)
+        or (release, then.get("rule_versions")) == (__version__, now.get("rule_versions"))
+    ):
+        return None
+    changed = [f"{x}={then.get(x)}" for x in sorted(then | now) if then.get(x) != now.get(x)]
+    return (
+        f"is from keras_ssm {release}, and took other steps ({', '.join(changed)}). It stays as "
+        f"it is: {old.status}, with the score {old.epochs[-1]['score']} in epoch {len(old.epochs)}."
+    )
 
 
 class Files:

@@ -1,17 +1,20 @@
 """Stored runs: those of earlier releases, and damaged ones. Never write the golden files again."""
 
 import json
+import re
 import shutil
 
+import keras
 import pytest
 from stored_race import race
 from support import ROOT, on
 
-from keras_ssm.experiments import comparison, records, runner
+import keras_ssm
+from keras_ssm.experiments import comparison, curves, records, runner, settings
 
 pytestmark = on("torch")
 GOLDEN = ROOT / "tests" / "golden"
-THEN = {"0.1.0": "SSM:threshold=30", "0.2.0": "SSM:threshold=unguarded"}
+FIXED = "SSM:threshold=30"
 
 
 @pytest.fixture
@@ -47,26 +50,40 @@ def test_format_1_opens_whole():
     assert (record.status, record.rate, len(record.curve())) == ("collapsed", 0.1, 20)
 
 
-@pytest.mark.parametrize(("release", "label"), THEN.items())
-def test_same_command_finishes_an_earlier_default_under_its_own_name(
-    release, label, tmp_path, trained
+@pytest.mark.parametrize(("release", "threshold"), [("0.1.0", 30.0), ("0.2.0", "unguarded")])
+def test_run_of_an_earlier_default_starts_again_and_says_why(
+    release, threshold, tmp_path, trained, capsys
 ):
-    result = race(killed(release, tmp_path))
-    assert list(result.runs) == ["SSM", label]
-    assert_as_if_never_killed(result.runs[label], release)
-    new = [("SSM", seed, epoch) for seed in (0, 1) for epoch in (1, 2, 3)]
-    assert trained == [*new, (label, 1, 2), (label, 1, 3)]
-    assert str(race(tmp_path)) == str(result)
-    assert len(trained) == 8
-    assert list(race(tmp_path, learning_rates=[0.05]).runs) == ["SSM", label]
-    for other in ({"batch_size": 24}, {"learning_rates": [0.01]}):
-        assert list(race(tmp_path, seeds=1, **other).runs) == ["SSM"]
+    before = {x: x.read_bytes() for x in (killed(release, tmp_path) / "runs").iterdir()}
+    assert list(race(tmp_path).runs) == ["SSM"]
+    assert trained == [("SSM", seed, epoch) for seed in (0, 1) for epoch in (1, 2, 3)]
+    said = [x for x in capsys.readouterr().err.splitlines() if x.startswith("SSM starts again")]
+    assert len(said) == 2
+    assert re.search(rf"seed1.*{release}.*threshold={threshold}.*running.* in epoch 1", said[1])
+    assert before == {x: x.read_bytes() for x in before}
+    old = [records.read(x) for x in sorted(before) if x.suffix == ".json"]
+    assert [row["epoch"] for row in curves.rows(old)] == [1, 2, 3, 1]
 
 
-@pytest.mark.parametrize(("release", "label"), THEN.items())
-def test_records_are_found_by_their_settings(release, label, tmp_path, trained):
-    result = race(killed(release, tmp_path), {"mine": label})
-    assert_as_if_never_killed(result.runs["mine"], release)
+def test_new_version_of_a_rule_never_reuses_a_result(tmp_path, trained, monkeypatch, capsys):
+    race(tmp_path, ["momentum"], seeds=1, epochs=1)
+    monkeypatch.setattr(keras_ssm.rules.Velocity, "version", 9, raising=False)
+    for _ in range(2):
+        race(tmp_path, ["momentum"], seeds=1, epochs=1)
+    assert len(trained) == 2
+    assert capsys.readouterr().err.count("took other steps (rule_versions=None)") == 1
+    wrapped = keras.optimizers.LossScaleOptimizer(keras_ssm.Momentum())
+    assert settings.plain(wrapped)["rule_versions"] == {"Velocity": 9}
+
+
+def test_unchanged_algorithm_keeps_the_key_of_its_stored_runs():
+    stored = records.read(ROOT / "benchmarks/results/thresholds/runs/ssm-seed0-60af918a12b6.json")
+    assert settings.of_optimizer(keras_ssm.SSM(0.1)) == stored.settings["optimizer"]
+
+
+def test_records_are_found_by_their_settings(tmp_path, trained):
+    result = race(killed("0.1.0", tmp_path), {"mine": FIXED})
+    assert_as_if_never_killed(result.runs["mine"], "0.1.0")
     assert trained == [("mine", 1, 2), ("mine", 1, 3)]
     assert len(list((tmp_path / "runs").iterdir())) == 2
 
@@ -75,7 +92,7 @@ def test_records_are_found_by_their_settings(release, label, tmp_path, trained):
 def test_run_without_whole_state_goes_back_to_the_start(damage, tmp_path, trained):
     (state,) = (killed("0.1.0", tmp_path) / "runs").glob("*.npz")
     state.write_bytes(damage(state.read_bytes())) if damage else state.unlink()
-    assert_as_if_never_killed(race(tmp_path, ["ssm:threshold=30"]).runs[THEN["0.1.0"]], "0.1.0")
+    assert_as_if_never_killed(race(tmp_path, [FIXED]).runs[FIXED], "0.1.0")
     assert [epoch for *_, epoch in trained] == [1, 2, 3]
 
 

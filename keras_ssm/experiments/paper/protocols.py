@@ -82,7 +82,7 @@ PROTOCOLS = {
             Figure(11, 20, {PAPER: "about 98"}),
         ),
         batch_size=64,
-        controls=("SSM:threshold=unguarded", FIXED, SGD),
+        controls=(FIXED, SGD),
     ),
     "thresholds": Protocol(
         "cifar10",

@@ -14,7 +14,6 @@ from keras_ssm.compat import copying
 from keras_ssm.experiments import (
     curves,
     data,
-    earlier,
     entrants,
     limits,
     models,
@@ -115,7 +114,6 @@ def reproduce(
     out.mkdir(parents=True, exist_ok=True)
     print(*task.data.notes, sep="\n", file=sys.stderr)
     store, field = Store(out / "runs"), contestants(protocol, epochs, task.data.steps, chosen)
-    field = earlier.with_earlier_defaults(field, task, store)
     groups: dict[str, list[Record]] = {label: [] for label in field}
     for seed in range(seeds):
         for label, optimizer in field.items():
