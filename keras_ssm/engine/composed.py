@@ -154,6 +154,8 @@ class Composed(WithState):
             self.update_step if overridden else None,
             self._observer,
             starts_guarded=getattr(self._formula.guard, "threshold", None) == "auto",
+            model=self.model_slots,
+            rate=self._rate_variable(),
         )
 
     def _keeps_rows(self) -> bool:

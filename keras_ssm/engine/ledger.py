@@ -174,7 +174,7 @@ class Ledger:
         theirs = manifest.slots
         ours = {name: tuple(variable.shape) for name, (variable, _) in self._slots.items()}
         places = manifest.origin and manifest.origin.places, self.owner.places(self._weights or ())
-        counts = [len({name.partition(".")[0] for name in x}) for x in (theirs, ours)]
+        counts = [len({name.partition(".")[0] for name in x} - {"model"}) for x in (theirs, ours)]
         if None not in places:
             counts = [len(x or ()) for x in places]
         kinds = [sorted({name.partition(".")[2] for name in x}) for x in (theirs, ours)]

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import keras
 
@@ -16,6 +17,8 @@ from keras_ssm.rules.step import Step
 RATE, COUNT, DECAY, SQUARES = "learning_rate", "iteration", "weight decay", "sum of squares"
 # Stands for SQUARES where the gradient has been through the guard already.
 GUARDED_SQUARES = "sum of squares, guarded"
+# Starts the name of a scalar that `Rule.advance` returned.
+SHARED = "shared "
 Units = Sequence[Unit]
 
 
@@ -60,6 +63,30 @@ class Program:
                 self.runner.descend(move, *descent)
         for (_, _, limit), (move, descents) in alike.items():
             self.runner.descend_together(move, descents, limit)
+
+    def sums(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> Any:
+        """Return the sum of each kind of term."""
+        plans, dtype = self.plans(scalars), keras.ops.dtype(scalars[RATE])
+        sums: dict[str, Tensor] = {}
+        for unit, gradient in zip(units, grads, strict=True):
+            plan, wide = plans(unit.traits.dtype), unit.traits.dtype
+            state = {name: arrays.cast(unit.slots[name], wide) for name in unit.traits.slots}
+            step = plan.step(unit.traits, arrays.cast(unit.weight, wide))
+            dense = self.runner.gradient(gradient, unit.weight, keep_rows=False)
+            for name, term in plan.formula.terms(state, dense, step).items():
+                sums[name] = sums.get(name, 0) + arrays.whole(arrays.cast(term, dtype))
+        return sums
+
+    def advance(self, model: Scalars, sums: Scalars, scalars: Scalars) -> tuple[Scalars, Scalars]:
+        """Return `scalars` with those that all weights share, and the new model slots."""
+        dtype = keras.ops.dtype(scalars[RATE])
+        plan = Plan(self, scalars, dtype)
+        model = {name: arrays.whole(arrays.cast(x, dtype)) + 0 for name, x in model.items()}
+        shared, new = plan.formula.advance(model, sums, plan.common)
+        shared = {
+            k: arrays.cast(x, dtype) if type(x) is float else x for k, x in shared.items()
+        }
+        return {**scalars, **{SHARED + name: x for name, x in shared.items()}}, new
 
     def decay(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
         """Decay the weights, for a subclass that takes the step itself."""
@@ -128,14 +155,19 @@ class Plan:
             self._decay = step.rate * values[DECAY]
         self._guard = self.formula.guard if SQUARES in values else None
         squares = values.get(SQUARES, values.get(GUARDED_SQUARES))
-        self._step = dataclasses.replace(step, squares=squares)
+        shared = {
+            name.removeprefix(SHARED): values[name] if keras.backend.is_float_dtype(x.dtype) else x
+            for name, x in scalars.items()
+            if name.startswith(SHARED)
+        }
+        self.common = dataclasses.replace(step, squares=squares, shared=shared)
         self._shared: dict[Traits, Rewrite] = {}
 
     def step(self, traits: Traits, weight: Tensor) -> Step:
         """Return what the rules see of one weight."""
         if not self._constants.formula.promises.reads_weight:
             weight = None
-        return dataclasses.replace(self._step, index=traits.index, form=traits.form, weight=weight)
+        return dataclasses.replace(self.common, index=traits.index, form=traits.form, weight=weight)
 
     def guarded(self, gradient: Tensor, step: Step) -> Tensor:
         """Return the gradient that the formula gets."""

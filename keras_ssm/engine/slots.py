@@ -22,12 +22,14 @@ class Layout:
     Attributes:
         units: One for each weight.
         dtype: That of the step's scalars.
+        model: The slots that the rules keep once for the model.
         swapped: The exact averages that now stand, rounded, in half-precision weights.
     """
 
     constants: Constants
     units: list[Unit]
     dtype: str
+    model: dict[str, keras.Variable]
     swapped: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
@@ -42,6 +44,11 @@ class WithSlots(WithSettings):
     def trained_weights(self) -> list[Variable]:
         """The weights that the optimizer was built on."""
         return [unit.weight for unit in self._layout.units]
+
+    @property
+    def model_slots(self) -> Mapping[str, keras.Variable]:
+        """The scalars that the rules keep once for the model, by name."""
+        return self._layout.model
 
     def slots_of(self, weight: Variable) -> Mapping[str, keras.Variable]:
         """Return one weight's slots by name."""
@@ -64,7 +71,7 @@ class WithSlots(WithSettings):
 
     def _build_slots(
         self, weights: Sequence[Variable]
-    ) -> dict[tuple[int, str], tuple[keras.Variable, Slot]]:
+    ) -> dict[tuple[Any, str], tuple[keras.Variable, Slot]]:
         """Create all slots, and return them by the weight's position and their name."""
         for weight in weights:
             if not keras.backend.is_float_dtype(weight.dtype):
@@ -77,15 +84,20 @@ class WithSlots(WithSettings):
         super().build(weights)
         made = self._make_slots(weights, wanted)
         units = [self._unit(i, x, made, tuple(wanted[i])) for i, x in enumerate(weights)]
-        self._layout = self._lay_out(units)
-        return made
+        self._layout = layout = self._lay_out(units)
+        own: dict[tuple[Any, str], tuple[keras.Variable, Slot]] = {}
+        for name, start in self._formula.model_slots().items() if weights else ():
+            first = keras.initializers.Constant(start)
+            layout.model[name] = self.add_variable((), first, layout.dtype, name=f"model_{name}")
+            own["model", name] = (layout.model[name], Slot((), start))
+        return made | own
 
     def _lay_out(self, units: list[Unit]) -> Layout:
         formula = self._formula.bind(dict.fromkeys(self._formula.live))
         momentum = self.ema_momentum if self.use_ema else None
         constants = Constants(formula, self.lazy, momentum, self.ema_overwrite_frequency)
         exact = any(unit.traits.dtype == "float64" for unit in units)
-        return Layout(constants, units, "float64" if exact else "float32")
+        return Layout(constants, units, "float64" if exact else "float32", {})
 
     def _make_slots(
         self, weights: Sequence[Variable], wanted: Sequence[Mapping[str, Slot]]

@@ -8,20 +8,20 @@ import contextvars
 import dataclasses
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import keras
 
 from keras_ssm.backends import Tensor, Variable, arrays, is_trained
 from keras_ssm.backends.base.runner import Group
 from keras_ssm.backends.base.types import Reuse, Scalars, Unit
-from keras_ssm.engine.program import COUNT, DECAY, GUARDED_SQUARES, RATE, SQUARES, Program
+from keras_ssm.engine.program import COUNT, DECAY, GUARDED_SQUARES, RATE, SHARED, SQUARES, Program
 from keras_ssm.rules.formula import ACCUMULATOR
 
 # By the position of the weight.
 Gradients = Mapping[int, Tensor]
-# The sum of squares, on its way through a subclass's `update_step`, which has no argument for it.
-_SQUARES = contextvars.ContextVar[Tensor]("squares", default=None)
+# The scalars, on their way through a subclass's `update_step`, which has no argument for them.
+_SCALARS = contextvars.ContextVar[Scalars | None]("scalars", default=None)
 
 
 class Observer(Protocol):
@@ -45,6 +45,8 @@ class Update:
         clip: Clips dense gradients, if the user asked for that.
         own_step: The `update_step` of a subclass that overrides it.
         starts_guarded: Whether the optimizer was constructed with SSM's guard on.
+        model: The model slots.
+        rate: The learning rate's variable, if it has one.
     """
 
     program: Program
@@ -55,6 +57,8 @@ class Update:
     own_step: Callable[[Tensor, Variable, Tensor], None] | None = None
     observer: Observer | None = None
     starts_guarded: bool = False
+    model: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
+    rate: Variable = None
 
     def apply(self, grads: Gradients, period: int | None, last: Callable[[], Tensor]) -> None:
         """Take a step, or with a `period`, accumulate until `last` says that it is over."""
@@ -69,8 +73,11 @@ class Update:
 
     def step(self, grads: Gradients, scalars: Scalars) -> None:
         """Apply the formula, to gradients that need no guard or have been through it."""
-        if (squares := _SQUARES.get()) is not None:
-            scalars = {**scalars, GUARDED_SQUARES: squares}
+        if (outer := _SCALARS.get()) is None:
+            scalars = self.program.advance(self.model, {}, scalars)[0]
+        else:
+            scalars = {**scalars, **{k: x for k, x in outer.items() if k.startswith(SHARED)}}
+            scalars |= {GUARDED_SQUARES: outer[SQUARES]} if SQUARES in outer else {}
         self._run("step", self._groups(grads), scalars)
 
     def _accumulate(self, grads: Gradients, period: int, last: Tensor) -> None:
@@ -98,6 +105,8 @@ class Update:
         if guards is not False:
             inputs = [*(x for _, grouped in groups for x in grouped), *earlier.values()]
             scalars = {**scalars, SQUARES: self._squares(inputs, guards, scalars[RATE])}
+        if program.constants.formula.promises.advances:
+            scalars = self._advanced(groups, earlier, scalars)
         if self.observer:
             self.observer.observe(program, groups, scalars)
         self._step(grads, groups, scalars)
@@ -109,6 +118,23 @@ class Update:
         if program.constants.ema_momentum is not None:
             self._run("average", self._everything(), {COUNT: scalars[COUNT]})
 
+    def _advanced(self, groups: Sequence[Group], earlier: Gradients, scalars: Scalars) -> Scalars:
+        """Sum the terms and advance the model slots. Return the scalars for the step."""
+        parts = self._run("sums", groups, scalars)
+        for i, gradient in earlier.items():
+            (terms,) = self._run("sums", self._groups({i: gradient}), scalars)
+            given = keras.ops.any(gradient != 0)
+            parts.append({k: arrays.where(given, x, 0.0) for k, x in dict(terms).items()})
+        sums: dict[str, Tensor] = {}
+        for name, term in (pair for part in parts for pair in dict(part).items()):
+            sums[name] = sums.get(name, 0) + term
+        scalars = {**scalars, RATE: scalars[RATE] + 0}  # On torch, it is the variable itself.
+        scalars, new = self.program.advance(self.model, sums, scalars)
+        for name, value in new.items():
+            if (variable := self.rate if name == RATE else self.model[name]) is not None:
+                self.program.runner.rewrite(lambda _, x: [x], [variable], [value])
+        return scalars
+
     def _squares(self, grads: Sequence[Tensor], guards: Tensor, rate: Tensor) -> Tensor:
         """Return what the guard needs. The sum reads every gradient, so a branch may save it."""
         total = functools.partial(arrays.sum_of_squares, grads, keras.ops.dtype(rate))
@@ -116,16 +142,17 @@ class Update:
 
     def _step(self, grads: Gradients, groups: Sequence[Group], scalars: Scalars) -> None:
         if not self.own_step:
-            return self._run("step", groups, scalars)
+            self._run("step", groups, scalars)
+            return
         grads = {i: self.program.guarded(self.units[i], x, scalars) for i, x in grads.items()}
         if DECAY in scalars and not self.program.constants.formula.first.takes_decay:
             self._run("decay", groups, scalars)
-        token = _SQUARES.set(scalars.get(SQUARES))
+        token = _SCALARS.set(scalars)
         try:
             for i, gradient in grads.items():
                 self.own_step(gradient, self.units[i].weight, scalars[RATE])
         finally:
-            _SQUARES.reset(token)
+            _SCALARS.reset(token)
 
     @property
     def _trained(self) -> list[int]:
@@ -142,10 +169,9 @@ class Update:
         promises = self.program.constants.formula.promises
         return promises.elementwise and not promises.indexed
 
-    def _run(self, name: str, groups: Sequence[Group], scalars: Scalars) -> None:
+    def _run(self, name: str, groups: Sequence[Group], scalars: Scalars) -> list[Any]:
         program, constants = self.program, self.program.constants
         shared = constants.formula.promises.built_in
         key = (name, constants, *program.known) if shared else name
         reuse = Reuse(key, shared, flat=shared and self._joinable and not constants.lazy)
-        for group in groups:
-            program.runner.run(getattr(program, name), group, scalars, reuse)
+        return [program.runner.run(getattr(program, name), x, scalars, reuse) for x in groups]

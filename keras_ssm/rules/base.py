@@ -87,6 +87,23 @@ class Rule:
         """Return all slots for one weight. Override this for slots of other shapes."""
         return {name: Slot(form.shape, start) for name, start in self.slots().items()}
 
+    def model_slots(self) -> dict[str, float]:
+        """Return the name and initial value of each scalar that is kept once for the model."""
+        return {}
+
+    def terms(self, state: State, gradient: Tensor, step: Step) -> dict[str, Tensor]:
+        """Return one weight's scalar terms of the sums over all weights."""
+        return {}
+
+    def advance(self, model: State, sums: State, step: Step) -> tuple[State, State]:
+        """Return what each weight then sees as `step.shared`, and the new model slots.
+
+        It runs once for each update, after `terms`. A sum to which no weight gave a term is 0.
+        A new slot named "learning_rate" is written to the optimizer's rate, unless that is a
+        schedule.
+        """
+        return {}, {}
+
     def settings(self) -> dict[str, Any]:
         """Return the fields by name."""
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}

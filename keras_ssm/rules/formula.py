@@ -1,9 +1,12 @@
 """The one formula: a switch, a first moment and a second moment make a step."""
 
+import collections
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
+
+import keras
 
 from keras_ssm import checks
 from keras_ssm.backends import Tensor, arrays
@@ -68,6 +71,7 @@ class Formula:
             indexed=any(rule.indexed for rule in rules),
             reads_weight=any(rule.reads_weight for rule in rules),
             late=frozenset(name for rule in rules for name in rule.late),
+            advances=any(type(rule).advance is not Rule.advance for rule in rules),
             built_in=built_in,
             stackable=built_in and not any(rule.elementwise for rule in rules),
         )
@@ -83,6 +87,25 @@ class Formula:
         pairs = [pair for rule in self.rules for pair in rule.slots_for(form).items()]
         self._check_names([name for name, _ in pairs])
         return dict(pairs)
+
+    def model_slots(self) -> dict[str, float]:
+        """Return the scalars that the rules keep once for the model."""
+        pairs = [pair for rule in self.rules for pair in rule.model_slots().items()]
+        self._check_names([name for name, _ in pairs])
+        return dict(pairs)
+
+    def terms(self, state: State, gradient: Tensor, step: Step) -> State:
+        """Return one weight's terms of the sums over all weights."""
+        return {k: x for rule in self.rules for k, x in rule.terms(state, gradient, step).items()}
+
+    def advance(self, model: State, sums: State, step: Step) -> tuple[State, State]:
+        """Return the scalars that all weights share, and the new model slots."""
+        sums = collections.defaultdict(lambda: arrays.cast(0.0, keras.ops.dtype(step.rate)), sums)
+        shared, new = dict[str, Tensor](), dict[str, Tensor]()
+        for rule in self.rules:
+            scalars, slots = rule.advance(model, sums, step)
+            shared, new = {**shared, **scalars}, {**new, **slots}
+        return shared, new
 
     def bind(self, values: Mapping[str, Any]) -> "Formula":
         """Return the formula with `values` in its live settings."""
@@ -126,5 +149,6 @@ class Promises:
     indexed: bool
     reads_weight: bool
     late: frozenset[str]
+    advances: bool
     built_in: bool
     stackable: bool

@@ -53,6 +53,7 @@ class Step:
         gradient: The gradient, for a first moment that is called with a preconditioned one.
         decay: `weight_decay` times the weight, for a first moment that `takes_decay`, or None.
         squares: The sum of the squares of all weights' gradients, if SSM's guard may be on.
+        shared: The scalars that `Rule.advance` returned for this update.
     """
 
     rate: Tensor
@@ -66,6 +67,7 @@ class Step:
     gradient: Tensor = None
     decay: Tensor = None
     squares: Tensor = None
+    shared: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:

@@ -16,7 +16,10 @@ class Arrays(abc.ABC):
     expm1: Callable[[Tensor], Tensor]
     sign: Callable[[Tensor], Tensor]
     exp: Callable[[Tensor], Tensor]
+    log: Callable[[Tensor], Tensor]
+    # The second argument of these two may be a Python number.
     maximum: Callable[[Tensor, Tensor], Tensor]
+    minimum: Callable[[Tensor, Tensor], Tensor]
     reshape: Callable[[Tensor, Shape], Tensor]
     stack: Callable[[Sequence[Tensor]], Tensor]
 

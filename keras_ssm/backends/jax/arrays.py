@@ -21,6 +21,8 @@ class JaxArrays(Arrays):
     stack = staticmethod(jnp.stack)
     sign = staticmethod(jnp.sign)
     maximum = staticmethod(jnp.maximum)
+    minimum = staticmethod(jnp.minimum)
+    log = staticmethod(jnp.log)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
         return jnp.asarray(x.value if isinstance(x, keras.Variable) else x, dtype)

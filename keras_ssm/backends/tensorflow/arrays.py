@@ -23,6 +23,8 @@ class TensorFlowArrays(Arrays):
     stack = staticmethod(tf.stack)
     sign = staticmethod(tf.sign)
     maximum = staticmethod(tf.maximum)
+    minimum = staticmethod(tf.minimum)
+    log = staticmethod(tf.math.log)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
         return tf.cast(tf.convert_to_tensor(native(x), dtype_hint=dtype), dtype)

@@ -35,7 +35,9 @@ class TorchArrays(Arrays):
     reshape = staticmethod(torch.reshape)
     stack = staticmethod(torch.stack)
     sign = staticmethod(torch.sign)
-    maximum = staticmethod(torch.maximum)
+    maximum = staticmethod(torch.clamp_min)
+    minimum = staticmethod(torch.clamp_max)
+    log = staticmethod(torch.log)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
         x = x.read() if isinstance(x, Joined) else raw(x)
