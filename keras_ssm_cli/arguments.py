@@ -89,6 +89,14 @@ def _compare(sub: argparse.ArgumentParser) -> None:
         help="one rate for all, or several to sweep (default: each optimizer's own)",
     )
     add(
+        "--weight-decay",
+        nargs="+",
+        type=float,
+        default=[],
+        metavar="DECAY",
+        help="the same for weight decay, where 0 means none",
+    )
+    add(
         "--schedule",
         choices=("constant", "cosine"),
         default="constant",

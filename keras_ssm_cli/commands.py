@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import math
+import re
 
 from keras_ssm_cli.arguments import PAPER_DATA
 
@@ -15,8 +16,9 @@ def compare(args: argparse.Namespace) -> str:
     from keras_ssm.experiments import comparison, data, entrants
     from keras_ssm.experiments.models import choice
 
-    if args.learning_rate and any("learning_rate=" in name for name in args.optimizers):
-        raise ValueError("Give the rate with --learning-rate or as learning_rate=, not both.")
+    for name in ("learning_rate", "weight_decay"):
+        if getattr(args, name) and re.search(rf"\b{name}=", " ".join(args.optimizers)):
+            raise ValueError(f"Give --{name.replace('_', '-')} or {name}=, not both.")
     if args.mixed_precision and (args.model or "").endswith(".keras"):
         raise ValueError("A model file keeps its own dtypes, so --mixed-precision cannot apply.")
     field = entrants.parse_all(args.optimizers or entrants.DEFAULT)
@@ -47,6 +49,7 @@ def compare(args: argparse.Namespace) -> str:
         metric=chosen.metric,
         optimizers=field,
         learning_rates=args.learning_rate,
+        weight_decays=args.weight_decay,
         schedule=args.schedule,
         epochs=args.epochs or epochs,
         batch_size=args.batch_size,

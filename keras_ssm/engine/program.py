@@ -83,9 +83,7 @@ class Program:
         plan = Plan(self, scalars, dtype)
         model = {name: arrays.whole(arrays.cast(x, dtype)) + 0 for name, x in model.items()}
         shared, new = plan.formula.advance(model, sums, plan.common)
-        shared = {
-            k: arrays.cast(x, dtype) if type(x) is float else x for k, x in shared.items()
-        }
+        shared = {k: arrays.cast(x, dtype) if type(x) is float else x for k, x in shared.items()}
         return {**scalars, **{SHARED + name: x for name, x in shared.items()}}, new
 
     def decay(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:

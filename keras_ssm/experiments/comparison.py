@@ -1,25 +1,23 @@
-"""Comparing optimizers on one model and one data set, with an optional sweep of rates."""
+"""Comparing optimizers on one model and one data set, with a sweep of rates and decays."""
 
 import dataclasses
 import functools
+import itertools
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 import keras
 
 from keras_ssm import checks
-from keras_ssm.experiments import entrants, limits, runner, sweeps, watchers
+from keras_ssm.experiments import entrants, limits, runner, scores, sweeps, watchers
 from keras_ssm.experiments.data import given
 from keras_ssm.experiments.records import Record
-from keras_ssm.experiments.results import Comparison, outcomes
+from keras_ssm.experiments.results import Comparison, Setting
 from keras_ssm.experiments.store import Store
 from keras_ssm.experiments.task import Callbacks, Loss, Metric, OneMetric, Task
-
-# Metrics whose names contain one of these are better when higher, and others when lower.
-_HIGHER = ("acc", "auc", "precision", "recall", "f1", "fbeta", "r2", "iou", "cosine", "correlation")
 
 
 def compare(
@@ -30,6 +28,7 @@ def compare(
     metric: Metric | Sequence[OneMetric] | None = None,
     optimizers: entrants.Optimizers = entrants.DEFAULT,
     learning_rates: Sequence[float] = (),
+    weight_decays: Sequence[float] = (),
     schedule: Literal["constant", "cosine"] = "constant",
     epochs: int = 8,
     batch_size: int | None = None,
@@ -44,8 +43,8 @@ def compare(
 ) -> Comparison:
     """Train one model with several optimizers, pairing its start and its batches by seed.
 
-    With several rates, each optimizer's rate is chosen on a tenth of the training split. It then
-    trains again on the whole split with fresh seeds, and only those runs see the test split.
+    A sweep scores every pair of a rate and a decay on a tenth of the training split. Each
+    optimizer's best pair trains again with fresh seeds, and only those runs see the test split.
 
     Args:
         build_model: Returns a new, uncompiled model.
@@ -59,11 +58,12 @@ def compare(
         optimizers: Names as for `--optimizers`, or optimizers by label. Each run gets a copy.
         learning_rates: No rate keeps each optimizer's own, one applies to all, several are swept.
             For an optimizer with a schedule, a rate is the schedule's peak. A sweep, like
-            `schedule`, leaves `EigenSSM` at its default rate alone.
+            `schedule`, leaves `EigenSSM` at its default rate.
+        weight_decays: The same for each optimizer's `weight_decay`, where 0 means none.
         schedule: `cosine` gives a warm-up and a decay to each optimizer that has no schedule.
         epochs: The length of each run.
         batch_size: The size of each batch. Defaults to that of batched data, or else to 64.
-        seeds: The number of runs for each optimizer and rate.
+        seeds: The number of runs for each optimizer and setting.
         loss_weights: As in `compile`.
         class_weight: As in `fit`.
         callbacks: Keras callbacks, of which each run gets copies, or a function that returns new
@@ -79,11 +79,12 @@ def compare(
         checks.refuse("schedule", schedule, '"constant" or "cosine"')
     limits.count("seeds", seeds)
     rates = sorted({checks.POSITIVE.check("learning_rates", rate) for rate in learning_rates})
+    decays = sorted({checks.NON_NEGATIVE.check("weight_decays", x) for x in weight_decays})
     if isinstance(metric, Sequence) and not isinstance(metric, str):
         if len(metric) != 1:
             checks.refuse("metric", metric, "one metric")
         metric = metric[0]  # As `compile` takes it.
-    field, (score, higher) = entrants.field(optimizers), _score(metric, higher_is_better)
+    field, (score, higher) = entrants.field(optimizers), scores.describe(metric, higher_is_better)
     if batch_size is not None:
         checks.integer("batch_size", batch_size, 1)
     feed = given.feed(data, batch_size, needs_targets=loss is not None)
@@ -99,7 +100,7 @@ def compare(
         class_weight,
         callbacks,
     )
-    watched, swept = bool(watchers.fresh(callbacks)), len(rates) > 1
+    watched, swept = bool(watchers.fresh(callbacks)), len(rates) > 1 or len(decays) > 1
     if watched or swept:
         validation, test = feed.divided(apart=watched)
         tuning = dataclasses.replace(final, data=validation)
@@ -113,34 +114,41 @@ def compare(
     for label in field.keys() - alone if schedule == "cosine" else ():
         field[label] = entrants.with_cosine(field[label], feed.steps * epochs)
 
-    def at(label: str, rate: float, task: Task) -> keras.Optimizer:
+    def at(label: str, rate: float | None, decay: float | None, task: Task) -> keras.Optimizer:
+        optimizer, steps = field[label], feed.steps * epochs
         with entrants.blaming(label):
-            steps = feed.steps * epochs
-            return entrants.at_rate(field[label], rate, steps, steps / task.steps)
+            if rate is not None:
+                optimizer = entrants.at_rate(optimizer, rate, steps, steps / task.steps)
+            return optimizer if decay is None else entrants.with_decay(optimizer, decay)
 
     def repeat(task: Task, label: str, optimizer: keras.Optimizer, first: int) -> list[Record]:
         run = functools.partial(runner.run, task, label, optimizer, store=store, verbose=verbose)
         return [run(first + i) for i in range(seeds)]
 
+    def grid(label: str) -> dict[Setting, keras.Optimizer]:
+        pairs = itertools.product(_or_own([] if label in alone else rates), _or_own(decays))
+        return {pair: at(label, *pair, tuning) for pair in pairs}
+
     # Every copy is made first, so that an optimizer which allows none does not fail after hours.
-    tuned = [label for label in field if rates and label not in alone]
-    trials = {label: {rate: at(label, rate, tuning) for rate in rates} for label in tuned}
-    sweep = {
-        label: {rate: repeat(tuning, label, x, 0) for rate, x in by_rate.items()}
-        for label, by_rate in trials.items()
-        if swept
+    grids = {label: grid(label) for label in field}
+    trials = {
+        label: {pair: repeat(tuning, label, x, 0) for pair, x in copies.items()}
+        for label, copies in grids.items()
+        if len(copies) > 1
     }
     runs = {}
-    for label, optimizer in field.items():
-        if label in tuned:
-            best = sweeps.best_rate(outcomes(sweep[label]), higher) if swept else rates[0]
-            optimizer = at(label, best, final)
-        runs[label] = repeat(final, label, optimizer, seeds * swept)
+    for label, copies in grids.items():
+        pair = sweeps.best(trials[label], higher) if label in trials else next(iter(copies))
+        runs[label] = repeat(final, label, at(label, *pair, final), seeds * swept)
     title = ", ".join(filter(None, [feed.name, f"epochs: {epochs}", f"seeds: {seeds}"]))
-    result = Comparison(runs, sweep, score, higher, final.baseline, title)
+    result = Comparison(runs, trials, score, higher, final.baseline, title, final.steps)
     if out is not None:
         result.write(Path(out))
     return result
+
+
+def _or_own(values: Sequence[float]) -> Sequence[float | None]:
+    return values or [None]
 
 
 def _unshared(build_model: Callable[[], keras.Model]) -> Callable[[], keras.Model]:
@@ -160,24 +168,3 @@ def _unshared(build_model: Callable[[], keras.Model]) -> Callable[[], keras.Mode
         return model
 
     return build
-
-
-def _score(metric: Any, higher_is_better: bool | None) -> tuple[str, bool]:
-    """Return the score's name and direction."""
-    if metric is None:
-        return "loss", bool(higher_is_better)
-    if isinstance(metric, list | tuple) or (isinstance(metric, Mapping) and len(metric) != 1):
-        checks.refuse("metric", metric, "one metric")
-    if isinstance(metric, Mapping):
-        ((output, metric),) = metric.items()
-        name, higher = _score(metric, higher_is_better)
-        return f"{output} {name}", higher
-    name = metric if isinstance(metric, str) else getattr(metric, "name", None) or metric.__name__
-    if higher_is_better is not None:
-        return name, higher_is_better
-    kind = metric if isinstance(metric, str) else getattr(metric, "__name__", type(metric).__name__)
-    if not isinstance(metric, str) and not metric.__module__.startswith("keras."):
-        checks.refuse("higher_is_better", None, "True or False for a metric of your own")
-    kind = kind.lower()
-    counts_hits = kind.startswith(("true", "sensitivity", "specificity"))
-    return name, counts_hits or any(word in kind for word in _HIGHER)

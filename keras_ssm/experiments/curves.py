@@ -35,6 +35,7 @@ def rows(records: Iterable[Record], split: str = "test") -> list[report.Row]:
             "epoch": number,
             **epoch,
             "status": record.status,
+            "weight_decay": record.decay,
         }
         for record in records
         for number, epoch in enumerate(record.epochs, 1)

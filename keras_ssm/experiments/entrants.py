@@ -110,6 +110,13 @@ def at_rate(
     return copying.copy(optimizer, learning_rate=rate)
 
 
+def with_decay(optimizer: keras.Optimizer, decay: float) -> keras.Optimizer:
+    """Return a fresh copy of `optimizer` with another weight decay."""
+    if copying.rate_of(optimizer) is None:
+        raise ValueError("It wraps other optimizers, so a sweep cannot set its weight decay.")
+    return copying.copy(optimizer, weight_decay=decay)
+
+
 def with_cosine(optimizer: keras.Optimizer, steps: int) -> keras.Optimizer:
     """Return a copy whose rate warms up to its own and decays, unless it has a schedule."""
     if not isinstance(own := copying.rate_of(optimizer), float):

@@ -57,6 +57,11 @@ class Record:
         return float(f"{rate:.6g}") if isinstance(rate, float) else "schedule"
 
     @property
+    def decay(self) -> float:
+        """The weight decay."""
+        return float(self.settings["optimizer"].get("weight_decay", 0))
+
+    @property
     def score(self) -> float:
         """The final score, or NaN."""
         return math.nan if self.final is None else self.final

@@ -34,13 +34,11 @@ def run(
         training = _Training(task, copying.copy(optimizer, name=name), seed)
         wanted = training.settings | {"optimizer": settings.of_optimizer(optimizer)}
         files = store.open(label, wanted) if store else None
-        record = files.record if files else Record(label, wanted)
+        record = files.record if files else Record(label, wanted, [records.versions()])
         if files and record.status == "running":
             if state := files.state([tuple(x.shape) for x in training.variables]):
                 training.restore(state)
             record.versions += [records.versions()] * (records.versions() not in record.versions)
-        elif not files:
-            record.versions.append(records.versions())
         if verbose and store and record.epochs:
             _say(record, f"found in {store.folder} after epoch {len(record.epochs)}")
         said = -math.inf
@@ -107,7 +105,7 @@ class _Training:
             "score": score if math.isfinite(train_loss) else math.nan,
             "train_loss": train_loss,
             "train_score": train_score,
-            "seconds": round(time.perf_counter() - start, 2),
+            "seconds": round(time.perf_counter() - start, 3),
         }
         record.epochs.append({k: v if math.isfinite(v) else None for k, v in values.items()})
         stopped = stopped or self._model.stop_training or not math.isfinite(train_loss)
@@ -155,6 +153,7 @@ def _describe(record: Record) -> str:
 
 def _say(record: Record, text: str) -> None:
     at = f" at {record.rate}" if isinstance(record.rate, float) else ""
+    at += f" with decay {record.decay:g}" if record.decay else ""
     print(
         f"{record.label}{at}, seed {record.settings['seed']}: {text}", file=sys.stderr, flush=True
     )

@@ -1,4 +1,4 @@
-"""Schedules whose peak a sweep can set."""
+"""The warm-up and decay of a race, and schedules whose peak a sweep can set."""
 
 import dataclasses
 import math
@@ -30,9 +30,15 @@ class Peaked(LearningRateSchedule):
         return vars(self) | {"shape": keras.optimizers.schedules.serialize(self.shape)}
 
 
+def linear(steps: int, decay: bool = True) -> np.ndarray:
+    """Return each step's share of the rate: a linear warm-up, and then a linear decay or none."""
+    t, warm = np.arange(steps), _warm_up(steps)
+    return np.minimum((t + 1) / warm, (steps - t) / (steps - warm) if decay else 1.0)
+
+
 def cosine(peak: float, steps: int) -> Peaked:
-    """Return a linear warm-up over a twentieth of the steps, and a cosine decay to 0."""
-    warm = math.ceil(WARM_UP * steps)
+    """Return a linear warm-up, and a cosine decay to 0."""
+    warm = _warm_up(steps)
     shape = CosineDecay(1 / (warm + 1), max(1, steps - warm), warmup_target=1.0, warmup_steps=warm)
     return Peaked(shape, 1.0, peak)
 
@@ -52,3 +58,7 @@ def peaked(schedule: LearningRateSchedule, steps: int) -> Peaked:
     if not 0 < rates[best] < math.inf:
         raise ValueError(f"Its schedule peaks at {rates[best]}, which cannot be scaled.")
     return Peaked(schedule, rates[best], rates[best])
+
+
+def _warm_up(steps: int) -> int:
+    return math.ceil(WARM_UP * steps)

@@ -58,7 +58,7 @@ def _superseded(old: Record, new: Record) -> str | None:
     if (
         not old.epochs
         or records.digest(old.settings | {"optimizer": now}) != records.digest(new.settings)
-        or (then["class"], old.rate) != (now["class"], new.rate)
+        or (then["class"], old.rate, old.decay) != (now["class"], new.rate, new.decay)
         or (release, then.get("rule_versions")) == (__version__, now.get("rule_versions"))
     ):
         return None

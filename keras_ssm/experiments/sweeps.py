@@ -1,8 +1,8 @@
-"""What every race reads from its runs: failures, the median and range, and the best rate."""
+"""What every race reads from its runs: failures, medians, the best setting, time to a target."""
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,7 +21,18 @@ class Outcome(NamedTuple):
     failed: bool
 
 
-Sweep = Mapping[float, Sequence[Outcome]]  # The seeds of each rate.
+class Scored(Protocol):
+    """A run that has ended. The score of one that blew up is NaN or infinite."""
+
+    @property
+    def score(self) -> float: ...
+
+    @property
+    def failed(self) -> bool: ...
+
+
+Setting = TypeVar("Setting")  # What is swept: a rate, or a rate and a weight decay.
+Sweep = Mapping[float, Sequence[Scored]]  # The seeds of each rate.
 
 
 def cost(score: float, higher_is_better: bool) -> float:
@@ -52,14 +63,29 @@ def show(scores: Sequence[float], higher_is_better: bool, form: str = ".4g", tim
     return median if low == high else f"{median} ({low} to {high})"
 
 
-def best_rate(sweep: Sweep, higher_is_better: bool) -> float:
-    """Return the rate with the fewest failed seeds and, among those, the best median score."""
+def best(sweep: Mapping[Setting, Sequence[Scored]], higher_is_better: bool) -> Setting:
+    """Return the setting with the fewest failed seeds and, among those, the best median score."""
 
-    def rank(rate: float) -> tuple[int, float]:
-        median = spread([x.score for x in sweep[rate]], higher_is_better)[0]
-        return sum(x.failed for x in sweep[rate]), cost(median, higher_is_better)
+    def rank(setting: Setting) -> tuple[int, float]:
+        median = spread([x.score for x in sweep[setting]], higher_is_better)[0]
+        return sum(x.failed for x in sweep[setting]), cost(median, higher_is_better)
 
     return min(sweep, key=rank)
+
+
+best_rate = best
+
+
+def share_to_target(errors: np.ndarray, target: float) -> float:
+    """Return how far into a run its error first reached `target`, or infinity.
+
+    The errors were taken at even intervals, and are interpolated from the first of them on.
+    """
+    for i, error in enumerate(errors):
+        if error <= target:
+            early = (target - error) / (errors[i - 1] - error) if i else 0.0
+            return float(i + 1 - early) / len(errors)
+    return math.inf
 
 
 def draw(
@@ -81,6 +107,8 @@ def draw(
     # If every rate had a failure, there is nothing to flatten, and all scores show.
     any_sound = any(not any(x.failed for x in runs) for s in sweeps.values() for runs in s.values())
     for i, (label, sweep) in enumerate(sweeps.items()):
+        if not sweep:  # It keeps its colour for another plot.
+            continue
         rates, colour = sorted(sweep), report.colours(len(sweeps))[i]
         failed = [rate for rate in rates if any(x.failed for x in sweep[rate])]
         found = np.array([spread([x.score for x in sweep[r]], higher_is_better) for r in rates])
@@ -92,6 +120,10 @@ def draw(
             axes.fill_between(rates, low, high, color=colour, alpha=0.15)
             above, heights = axes.get_xaxis_transform(), [1.02 + 0.035 * i] * len(failed)
             axes.plot(failed, heights, "x", c=colour, transform=above, clip_on=False)
-    axes.set_xscale("log")
+    tried = {rate for sweep in sweeps.values() for rate in sweep}
+    if 0 in tried:  # A weight decay may be.
+        axes.set_xscale("symlog", linthresh=min(tried - {0}))
+    else:
+        axes.set_xscale("log")
     axes.grid(alpha=0.3)
     return lines

@@ -158,7 +158,9 @@ def _outputs(model: keras.Model, sample: Split) -> Any:
 
 
 def _fresh(metric: Any) -> Any:
-    return metric.from_config(metric.get_config()) if isinstance(metric, keras.Metric) else metric
+    if isinstance(metric, keras.Metric):  # One that wraps a user's function cannot be copied.
+        metric.reset_state()
+    return metric
 
 
 @contextlib.contextmanager

@@ -9,15 +9,16 @@ from keras_ssm.experiments.data import batches
 
 
 @on("tensorflow")
-def test_both_pipelines_give_the_same_padded_crops_and_flips(monkeypatch):
+def test_every_backend_gets_the_same_padded_crops_and_flips(monkeypatch):
     x = np.random.default_rng(0).integers(256, size=(21, 12, 14, 2), dtype="uint8")
     split, scale = data.Split(x, np.arange(21) % 3), (np.float32([120, 90]), np.float32([70, 50]))
     loaded = data.Data("", split, split, 3, scale, augment=True)
+    monkeypatch.setattr(batches, "_VALUES_PER_CALL", 6000)  # Two batches.
     from_tf = list(batches.training(loaded, 8, seed=1, epoch=2).as_numpy_iterator())
     monkeypatch.setattr(keras.config, "backend", lambda: "jax")
     from_numpy = batches.training(loaded, 8, seed=1, epoch=2)
     for i, batch in enumerate(from_tf):
-        np.testing.assert_allclose(batch[0], from_numpy[i][0], atol=1e-6)
+        assert_same(batch, from_numpy[i])
     assert not np.array_equal(batches.training(loaded, 8, 1, 3)[0][1], from_numpy[0][1])
 
     padded = np.pad(loaded.prepare(loaded.train.x), [(0, 0), (4, 4), (4, 4), (0, 0)])
@@ -33,11 +34,3 @@ def test_both_pipelines_give_the_same_padded_crops_and_flips(monkeypatch):
     assert sorted(rows) == list(range(21))
     assert_same([np.concatenate([y for _, y in from_tf])], [loaded.train.y[list(rows)]])
     assert (len(set(tops)) > 4, set(flips)) == (True, {1, -1})
-
-
-@on("tensorflow")
-def test_no_autotuner_holds_up_the_end_of_an_epoch():
-    split = data.Split(np.zeros((4, 2), "float32"), np.arange(4) % 2)
-    loaded = data.Data("", split, split, 2, None)
-    for dataset in (batches.training(loaded, 2, seed=0, epoch=0), batches.scoring(loaded, 2)):
-        assert dataset.options().autotune.enabled is False

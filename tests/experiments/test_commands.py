@@ -59,6 +59,7 @@ def test_model_file_that_does_not_fit_is_named(command, tmp_path):
         (tmp_path / "cut.keras", "not a whole .keras file"),
         ("a.keras --mixed-precision", "keeps its own dtypes"),
         ("lenet --optimizers sgd:learning_rate=1 --learning-rate 2", "not both"),
+        ("lenet --optimizers sgd:weight_decay=1 --weight-decay 2", "not both"),
     ):
         assert message in command(f"compare --model {path}", status=2).err
     command(f"compare --model {tmp_path}/c.keras --pixels 0-255 {SMALL}")

@@ -1,5 +1,7 @@
 """`keras_ssm.compare`: results, fairness, and records that survive a kill."""
 
+import contextlib
+import itertools
 import json
 import math
 
@@ -10,9 +12,18 @@ from support import fit_by_hand, make, network, on, regression, rows_of, weights
 
 import keras_ssm
 from keras_ssm.compat import copying
-from keras_ssm.experiments import comparison, entrants, runner, schedules
+from keras_ssm.experiments import comparison, entrants, runner, schedules, scores
+from keras_ssm.experiments.baselines import Baseline
+from keras_ssm.experiments.records import Record
 
 DATA = (regression(), tuple(array[:8] for array in regression()))
+
+
+def psnr(y, prediction):
+    return -10 * keras.ops.log10(keras.losses.mean_squared_error(y, prediction))
+
+
+PSNR = keras.metrics.MeanMetricWrapper(psnr, name="psnr")
 
 
 def compare(build=network, data=DATA, **changes):
@@ -35,14 +46,14 @@ def with_dropout():
     return keras.Sequential([keras.Input((4,)), *layers, keras.layers.Dense(2)])
 
 
-def scores(result):
+def curves_of(result):
     return [[x.curve("train_loss").tolist(), x.curve().tolist()] for x in result.runs["SSM"]]
 
 
 @pytest.mark.parametrize("name", ["ssm:use_ema=true", pytest.param("eigenssm", marks=on("torch"))])
 def test_killed_run_continues_exactly_and_a_finished_one_is_reused(name, tmp_path, monkeypatch):
     settings = {"epochs": 3, "batch_size": 4, "optimizers": {"SSM": name}}
-    wanted = scores(compare(with_dropout, **settings))
+    wanted = curves_of(compare(with_dropout, **settings))
     real, epochs = runner._Training.epoch, []
 
     def dies_once(training, record):
@@ -55,7 +66,7 @@ def test_killed_run_continues_exactly_and_a_finished_one_is_reused(name, tmp_pat
     with pytest.raises(KeyboardInterrupt):
         compare(with_dropout, out=tmp_path, **settings)
     for _ in range(2):
-        assert scores(compare(with_dropout, out=tmp_path, **settings)) == wanted
+        assert curves_of(compare(with_dropout, out=tmp_path, **settings)) == wanted
     assert epochs == [0, 1, 2, 2]
     (path,) = (tmp_path / "runs").iterdir()
     assert json.loads(path.read_text())["versions"][0]["keras"] == keras.__version__
@@ -127,6 +138,54 @@ def test_sweep_chooses_on_validation_and_scores_fresh_seeds_on_test(tmp_path):
 
 
 @on("torch")
+def test_sweep_covers_every_pair_of_rate_and_decay():
+    def final(rate, decay):
+        sgd = keras.optimizers.SGD(rate, weight_decay=decay)
+        return compare(optimizers={"x": sgd}, seeds=2).runs["x"][1].score
+
+    grid = {"learning_rates": [1e-4, 0.1], "weight_decays": [0, 1, 40]}
+    result = compare(optimizers=["sgd", "eigenssm"], **grid)
+    trials, row = result.trials["SGD"], result.rows[0]
+    assert [(x.rate, x.decay) for (x,) in trials.values()] == list(
+        itertools.product(*grid.values())
+    )
+    rate, decay = min(trials, key=lambda pair: (trials[pair][0].failed, trials[pair][0].score))
+    assert (row["learning_rate"], row["weight_decay"]) == (rate, decay)
+    assert row["median"] == pytest.approx(final(rate, decay), rel=1e-5)
+    assert result.sweep == {"SGD": {x: trials[x, decay] for x in grid["learning_rates"]}}
+    assert list(result.trials["EigenSSM"]) == [(None, 0), (None, 1), (None, 40)]
+    assert [x.get_xscale() for x in result.plot_sweep().axes] == ["log", "symlog"]
+    single = compare(optimizers=["sgd:learning_rate=0.1"], weight_decays=[1], seeds=2)
+    assert single.runs["SGD:learning_rate=0.1"][1].score == pytest.approx(final(0.1, 1), rel=1e-5)
+
+
+@on("torch")
+@pytest.mark.parametrize("sign", [1, -1])
+def test_steps_and_seconds_to_the_best_rivals_last_score(sign):
+    def record(errors, seconds, status="finished"):
+        epochs = [
+            {"score": sign * x, "seconds": seconds + 10 * (not i)} for i, x in enumerate(errors)
+        ]
+        final = None if status == "diverged" else sign * errors[-1]
+        return Record("", {"epochs": 4, "optimizer": {}}, [], epochs, status, final)
+
+    runs = {
+        "quick": [record([9, x, 2, 1], 2) for x in (5, 6, 99)],
+        "stopped": [record([7, 3], 1)],
+        "slow": [record([9, 8, 7, 6], 1)],
+        "wild": [record([8], 1, "diverged")],
+    }
+    result = comparison.Comparison(runs, {}, "score", sign < 0, Baseline("mean", 10), "", 400)
+    quick, *others = result.rows
+    # From 6 to 2 in the third epoch, it passes 3 after three quarters of it.
+    found = [quick[x] for x in ("rival", "steps_to_rival", "seconds_to_rival", "seconds")]
+    assert found == ["stopped", 275, 15.5, 18]
+    assert all(x["rival"] == "quick" and math.isnan(x["seconds_to_rival"]) for x in others)
+    lines = str(result).splitlines()
+    assert ("275 of 400 steps, 15.5 s" in lines[2], "never" in lines[3]) == (True, True)
+
+
+@on("torch")
 def test_eigen_ssm_races_by_default_and_only_a_single_rate_changes_it():
     plain = keras_ssm.compare(network, DATA, loss="mse", epochs=2, seeds=2, batch_size=16)
     assert list(plain.runs) == ["SSM", "Momentum", "Adam", "EigenSSM"]
@@ -177,6 +236,7 @@ def test_seeds_pair_the_start_and_the_batches():
         ({"optimizers": ["ssm:threshold=-1"]}, "`threshold` must be"),
         ({"optimizers": [keras_ssm.SSM]}, "`optimizers` must be"),
         ({"learning_rates": [0]}, "`learning_rates` must be"),
+        ({"weight_decays": [-1]}, "`weight_decays` must be"),
         ({"metric": ["mae", "mse"]}, "one metric"),
         ({"seeds": 0}, "`seeds` must be"),
         ({"metric": lambda y, p: y}, "higher_is_better"),
@@ -203,8 +263,28 @@ def test_names_and_directions():
     assert [entrants.parse(x)[0] for x in ("adam", "keras.adam", "Lion")] == [
         *("Adam", "keras.Adam", "keras.Lion")
     ]
-    metrics = ("accuracy", keras.metrics.R2Score(), "mse", keras.metrics.Hinge(name="acc"))
-    assert [comparison._score(x, None)[1] for x in metrics] == [True, True, False, False]
+
+
+@on("torch")
+def test_direction_is_told_only_where_there_is_no_doubt():
+    higher = ("accuracy", "top_5_acc", "AUC", "r2_score", keras.metrics.MeanIoU(2))
+    lower = ("mse", "kl_loss", keras.metrics.Hinge(name="acc"), keras.losses.CosineSimilarity())
+    assert [scores.describe(x, None)[1] for x in higher + lower] == [True] * 5 + [False] * 4
+    for kind in vars(keras.metrics).values():  # Keras marks its own for EarlyStopping.
+        with contextlib.suppress(TypeError, ValueError, AttributeError):
+            marked = kind()._direction, scores.describe(kind(), None)[1]
+            assert marked in (("up", True), ("down", False)) or marked[0] is None, kind
+    for metric in (PSNR, "psnr", "previous", "recall_loss", keras.ops.psnr, keras.metrics.Mean()):
+        with pytest.raises(ValueError, match="`higher_is_better` must be True or False"):
+            scores.describe(metric, None)
+
+
+@on("torch")
+def test_sweep_follows_the_direction_of_a_wrapped_score():
+    settings = {"optimizers": ["sgd"], "learning_rates": [1e-6, 0.1], "metric": PSNR}
+    with pytest.raises(ValueError, match=r"higher_is_better.*'psnr'"):
+        compare(**settings)
+    assert compare(**settings, higher_is_better=True).rows[0]["learning_rate"] == 0.1
 
 
 @on("torch")
@@ -214,9 +294,9 @@ def test_kerass_optimizer_keeps_its_exclusions_from_weight_decay(rates):
     for optimizer in (ours, rival):
         optimizer.exclude_from_weight_decay(var_names=["bias", "gamma"])
     field = {"ours": ours, "rival": rival, "all": keras.optimizers.SGD(0.1, weight_decay=2)}
-    scores = [row["median"] for row in compare(optimizers=field, learning_rates=rates).rows]
-    assert scores[1] == pytest.approx(scores[0], rel=1e-5)
-    assert scores[1] != pytest.approx(scores[2], rel=1e-3)
+    found = [row["median"] for row in compare(optimizers=field, learning_rates=rates).rows]
+    assert found[1] == pytest.approx(found[0], rel=1e-5)
+    assert found[1] != pytest.approx(found[2], rel=1e-3)
     rival.exclude_from_weight_decay(var_list=network().weights)
     with pytest.raises(ValueError, match=r"^rival: .*var_names"):
         compare(optimizers={"rival": rival})

@@ -9,6 +9,7 @@ import numpy as np
 from keras_ssm.experiments.data.dataset import Data, Split
 
 PADDING = 4
+_VALUES_PER_CALL = 1 << 18
 Plan = dict[str, np.ndarray]
 
 
@@ -31,36 +32,34 @@ def scoring(data: Data, batch_size: int) -> Any:
 
 
 def _batches(data: Data, split: Split, plan: Plan, batch_size: int) -> Any:
-    if keras.config.backend() == "tensorflow":
-        return tf_batches(data, split, plan, batch_size)
-    return NumpyBatches(data, split, plan, batch_size)
-
-
-def tf_batches(data: Data, split: Split, plan: Plan, batch_size: int) -> Any:
-    """Follow the plan in a `tf.data` pipeline."""
+    if keras.config.backend() != "tensorflow":
+        return Batches(data, split, plan, batch_size)
     import tensorflow as tf
 
-    def batch(part: Plan, arrays: Any) -> Any:
-        x, *rest = tf.nest.map_structure(lambda array: tf.gather(array, part["example"]), arrays)
-        if data.scale is not None:
-            x = (tf.cast(x, "float32") - data.scale[0]) / data.scale[1]
-        if "rows" in part:
-            x = tf.pad(x, [[0, 0], [PADDING] * 2, [PADDING] * 2, [0, 0]])
-            x = tf.gather(x, part["rows"] + PADDING, axis=1, batch_dims=1)
-            x = tf.gather(x, part["columns"] + PADDING, axis=2, batch_dims=1)
-        return x, *rest
+    # A call from TensorFlow into Python costs as much as a small model's step, so each has many.
+    size = min(batch_size, len(split))
+    values = sum(array[:size].size for array in keras.tree.flatten(split.parts))
+    chunks = Batches(data, split, plan, size * max(1, _VALUES_PER_CALL // values))
+    sample = Batches(data, split, plan, 1)[0]
+    flat = tf.nest.flatten(sample)
 
-    # The arrays travel as one repeated element: a graph could not hold over 2 GB of constants.
-    plans = tf.data.Dataset.from_tensor_slices(plan).batch(min(batch_size, len(split)))
-    pairs = tf.data.Dataset.zip(plans, tf.data.Dataset.from_tensors(split.parts).repeat())
+    def chunk(index: Any) -> Any:
+        kinds = [tf.as_dtype(array.dtype) for array in flat]
+        parts = tf.numpy_function(lambda i: tf.nest.flatten(chunks[i]), [index], kinds)
+        pairs = zip(tf.nest.flatten(parts), flat, strict=True)
+        shaped = [tf.ensure_shape(part, (None, *array.shape[1:])) for part, array in pairs]
+        return tf.nest.pack_sequence_as(sample, shaped)
+
+    dataset = tf.data.Dataset.range(len(chunks)).map(chunk)
+    count = tf.data.experimental.assert_cardinality(math.ceil(len(split) / size))
     # TensorFlow 2.22 ends an epoch only when the autotuner next wakes, up to a minute later.
     options = tf.data.Options()
     options.autotune.enabled = False
-    return pairs.map(batch).prefetch(2).with_options(options)
+    return dataset.prefetch(2).rebatch(size).apply(count).with_options(options)
 
 
-class NumpyBatches(keras.utils.PyDataset):
-    """Follow the plan in NumPy, for the backends that must not need TensorFlow."""
+class Batches(keras.utils.PyDataset):
+    """The examples in the plan's order, prepared, with the pixels that it picks."""
 
     def __init__(self, data: Data, split: Split, plan: Plan, batch_size: int) -> None:
         super().__init__()
