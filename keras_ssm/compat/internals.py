@@ -2,10 +2,11 @@
 
 import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 from keras.src.backend.common.stateless_scope import in_stateless_scope
 
 # The methods through which `SwapEMAWeights` acts on one optimizer.
@@ -73,6 +74,9 @@ class Optimizer(keras.optimizers.Optimizer):
         """Accumulate, clip, decay, update and average. Keras's `apply` does the rest."""
         raise NotImplementedError
 
+    def _before_step(self) -> None:
+        """Raise if the optimizer must not train."""
+
     def _checkpoint_children(self) -> dict[str, Any]:
         """Return what `tf.train.Checkpoint` saves, by name."""
         raise NotImplementedError
@@ -82,6 +86,7 @@ class Optimizer(keras.optimizers.Optimizer):
         raise NotImplementedError
 
     def _backend_apply_gradients(self, grads: Sequence[Any], variables: Sequence[Any]) -> None:
+        self._before_step()
         self._advance(list(grads), list(variables))
 
     def _index(self, variable: Any) -> int:
@@ -114,9 +119,13 @@ class Optimizer(keras.optimizers.Optimizer):
         return slots
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
+        import tensorflow as tf
+
         children = self._checkpoint_children()
         if save_type == "checkpoint":
-            return children
+            return {
+                k: tf.Variable(x) if isinstance(x, np.ndarray) else x for k, x in children.items()
+            }
         return {name: x for name, x in children.items() if isinstance(x, keras.Variable)}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
@@ -127,7 +136,28 @@ class Optimizer(keras.optimizers.Optimizer):
         # TensorFlow defers the entries that find no variable, until the manifest has been read.
         return cached_dependencies.get(name) if name == "manifest" else None
 
-    def _restore_deferred(self, variables: Mapping[str, keras.Variable]) -> None:
-        """Fill variables from the `tf.train.Checkpoint` that was restored last."""
-        for name, variable in variables.items():
-            self._handle_deferred_dependencies(name, variable)
+    def _read_checkpoint(
+        self, names: Iterable[str]
+    ) -> tuple[dict[str, np.ndarray], Callable[[Mapping[str, keras.Variable]], None]]:
+        """Return entries of the checkpoint that is being restored, and a way to claim them.
+
+        Claiming tells `assert_consumed` which variables were filled.
+        """
+        found = self._deferred_dependencies
+        positions = {name: found.pop(name)[-1] for name in names if name in found}
+        arrays = {}
+        for name, position in positions.items():
+            (tensor,) = position.value_tensors().values()
+            arrays[name] = np.asarray(tensor)
+
+        def claim(variables: Mapping[str, keras.Variable]) -> None:
+            checkpoint = positions["iteration"].checkpoint
+            for name, variable in variables.items():
+                variable._maybe_initialize_trackable()
+                variable._update_uid = checkpoint.restore_uid
+                checkpoint.object_by_proto_id[name] = variable
+            for position in positions.values():
+                checkpoint.matched_proto_ids.add(position.proto_id)
+                checkpoint.object_by_proto_id[position.proto_id] = self._iterations
+
+        return arrays, claim

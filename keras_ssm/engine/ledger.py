@@ -1,6 +1,6 @@
 """An optimizer's variables by name, and whether saved state may fill them.
 
-Loading never raises, so that a model's weights always load. State is taken whole or not at all.
+State is taken whole or not at all, and what does not fit never keeps a model's weights out.
 """
 
 import dataclasses
@@ -11,193 +11,241 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm.backends import Variable, storage
-from keras_ssm.engine import saved
+from keras_ssm.backends import Variable, is_trained, storage
+from keras_ssm.backends.base.form import Form
+from keras_ssm.engine import origin, upgrade
+from keras_ssm.engine.origin import SOURCE, Settings
 from keras_ssm.engine.owner import Owner
-from keras_ssm.engine.saved import FORMAT, UNBUILT, Manifest, Origin, Saved, Settings
-from keras_ssm.rules import Radius, Slot
+from keras_ssm.engine.saved import FORMAT, MODEL, UNBUILT, Saved
+from keras_ssm.rules import Slot
+from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE, Formula
+
+RATE = "learning_rate"
 
 
 class FreshStateWarning(UserWarning):
     """Saved optimizer state did not fit, so the optimizer starts afresh."""
 
 
-@dataclasses.dataclass(frozen=True)
-class _Waiting:
-    """State that was loaded before `build`, with the settings before and after that."""
-
-    state: Saved
-    given: list[Settings]
-    before: Settings
-    after: Settings
-
-
 class Ledger:
     """Names every variable of one optimizer, and holds loaded state until its slots exist.
 
-    Args:
+    Attributes:
         given: The rate and live settings that the optimizer was constructed with.
+        from_config: Whether those came from a config.
+        later: The format of loaded state that only a later release can read, or None.
     """
 
-    def __init__(self, name: str, scalars: dict[str, keras.Variable], given: Settings) -> None:
+    def __init__(
+        self, name: str, formula: Formula, scalars: dict[str, keras.Variable], given: Settings
+    ) -> None:
         self.scalars = scalars
+        self.given: Settings = origin.described(given)
         self.owner = Owner()
-        self._name = name
-        self._given = [given]  # Its own, and then those of the run that it continues.
+        self.from_config = False
+        self.later: int | None = None
+        self._name, self._formula = name, formula
+        self._run: list[Settings] = []  # The entries of the run that it continues.
         self._weights: Sequence[Variable] | None = None
         self._slots: dict[str, tuple[keras.Variable, Slot]] = {}
-        self._waiting: _Waiting | None = None
-        self._loaded_early = False
+        self._waiting: Saved | None = None
+        self._replaced: dict[str, np.ndarray] = {}  # The scalars before the state that waits.
 
     def variables(self) -> dict[str, keras.Variable]:
         """Return all variables, in the order of `optimizer.variables`."""
         return self.scalars | {name: variable for name, (variable, _) in self._slots.items()}
 
-    def schedule(self, name: str, described: Any) -> None:
+    def entries(self) -> dict[str, Any]:
+        """Return all variables, and the arrays that wait for theirs."""
+        return {**(self._waiting.arrays if self._waiting else {}), **self.variables()}
+
+    def schedule(self, name: str, schedule: Any) -> None:
         """Replace a setting by a schedule, before `build`."""
         self.scalars.pop(name, None)
-        self._given = [self._given[0] | {name: described}]
+        self.given, self._run = self.given | {name: origin.described(schedule)}, []
 
     def add_slots(
         self,
         weights: Sequence[Variable],
-        slots: Mapping[tuple[int, str], tuple[keras.Variable, Slot]],
+        slots: Mapping[tuple[Any, str], tuple[keras.Variable, Slot]],
     ) -> None:
         """Take the slots that `build` made, and fill them with any state that was waiting."""
         self._weights, self._slots = weights, {f"{i}.{name}": x for (i, name), x in slots.items()}
-        waiting, self._waiting = self._waiting, None
-        if not waiting:
-            return
-        manifest = waiting.state.manifest
-        if cause := self._other_run(manifest) or self._other_weights(manifest):
-            self._undo(waiting)
-            self._start_afresh(cause)
-        else:
-            waiting.state.fill({name: variable for name, (variable, _) in self._slots.items()})
-
-    # Saving
-
-    def manifest(self) -> Manifest:
-        shapes = {name: tuple(value.shape) for name, value in self._entries().items()}
-        return Manifest(FORMAT, shapes, self._origin())
-
-    def save(self, store: Any) -> None:
-        saved.write(store, self._origin(), self._entries())
-
-    def _entries(self) -> dict[str, Any]:
-        if self._weights is not None:
-            return self.variables()
-        if self._waiting and (arrays := self._waiting.state.arrays):
-            return {**arrays, **self.scalars}
-        return self.scalars | {UNBUILT: np.array(1)}
-
-    def _origin(self) -> Origin:
         if self._waiting:
-            earlier = self._waiting.state.manifest.origin
-            return Origin(self._given, self._current(), earlier.places if earlier else None)
-        return Origin(self._given, self._current(), self.owner.places(self._weights or ()))
+            state = self._upgraded(self._waiting)
+            if cause := self._other_run(state) or self._other_weights(state):
+                return self._start_afresh(cause)
+            self._fill(state, {name: variable for name, (variable, _) in self._slots.items()})
+            self._waiting = None
 
-    def _current(self) -> Settings:
-        names = self._given[0].keys() & self.scalars.keys()
-        now = {x: float(str(storage.read(self.scalars[x]).astype("float32"))) for x in names}
-        return self._given[0] | now
+    def asked_rate(self) -> float:
+        """Return the user's rate. A rule may show the rate in use in its variable."""
+        rate = number(self.scalars[RATE])
+        if ask := getattr(self._formula.first, "asked_rate", None):
+            entries = self.entries()
+            names = [name for name in entries if name.startswith(MODEL)]
+            if names:
+                return ask(rate, {x.removeprefix(MODEL): number(entries[x]) for x in names})
+        return rate
+
+    def saved(self) -> Saved:
+        """Return the state, with variables in place of the arrays that have one."""
+        current = {x: storage.read(self.scalars[x]) for x in self.given if x in self.scalars}
+        rate = {RATE: self.asked_rate()} if RATE in self.scalars else {}
+        fields = {
+            "given": self._own_run(),
+            "current": self.given | origin.described(current | rate),
+            "places": self.owner.places(self._weights or ()),
+        }
+        if self.later:
+            return Saved(self.later, {}, fields)
+        if waiting := self._waiting:
+            fields["places"] = _places(waiting)
+            return Saved(waiting.version, self.entries(), fields)
+        marker = {UNBUILT: np.array(1)} if self._weights is None else {}
+        return Saved(FORMAT, self.variables() | marker, fields)
+
+    def _own_run(self) -> list[Settings]:
+        marked = self.from_config and self._run
+        return origin.unique([self.given | ({SOURCE: origin.CONFIG} if marked else {}), *self._run])
 
     # Loading
 
-    def load_store(self, store: Any, early: bool = False) -> None:
-        """Load one of Keras's stores. After an `early` one, Keras comes with an empty one."""
-        expected, self._loaded_early = self._loaded_early, early
-        if len(store.keys()):
-            self.load(Saved.read(store))
-        elif not expected:
-            message = f"The file has no state for optimizer '{self._name}', which keeps its own."
-            warnings.warn(message, stacklevel=2)
-
     def load(self, state: Saved | None) -> None:
         """Continue from `state`, or start afresh. None stands for another library's state."""
-        if self._waiting:
-            self._undo(self._waiting)
-            self._waiting = None
+        self.later = state.version if state and state.version > FORMAT else None
         if state is None:
             return self._start_afresh("one of Keras's own optimizers or wrappers saved it")
-        manifest, built = state.manifest, self._weights is not None
-        empty = UNBUILT in manifest.shapes
-        cause = self._other_run(manifest)
-        if cause := cause or (self._other_weights(manifest) if built and not empty else None):
+        if self.later:
+            return None
+        scalars = upgrade.upgraded_settings(state.scalars, self._formula)
+        state = dataclasses.replace(state, arrays={**state.arrays, **scalars})
+        empty = UNBUILT in state.arrays
+        whole = self._weights is not None and not empty
+        state = self._upgraded(state) if whole else state
+        if cause := self._other_run(state) or (whole and self._other_weights(state)):
             return self._start_afresh(cause)
-        given, before = self._given, self._current()
-        state.fill(self.variables() if built and not empty else self.scalars)
-        if manifest.origin:
-            self._given = given + [x for x in manifest.origin.given if x not in given]
-        elif changed := _differences(self._current(), given[0]):
-            warnings.warn(
-                f"Optimizer '{self._name}' continues a run that had {changed}. The file is too old "
-                "to tell whether that is meant. If not, load the weights before `compile`.",
-                stacklevel=2,
-            )
+        self._take_back()
+        self._replaced = {name: storage.read(x) for name, x in self.scalars.items()}
+        if RATE in self.scalars:
+            self._replaced[RATE] = np.array(self.asked_rate())
+        self._fill(state, self.variables() if whole else self.scalars)
+        self._join(state)
         if empty:
             self._reset_slots()
-        elif not built:
-            self._waiting = _Waiting(state, given, before, self._current())
+        elif not whole:
+            self._waiting = state
 
     def load_list(self, values: Sequence[Any]) -> None:
         """Set the variables from arrays in their order, or raise and set none."""
-        variables, arrays = self.variables(), list(map(storage.read, values))
-        if len(variables) != len(arrays):
-            later = " until it is built" * (self._weights is None)
-            cause = f"there are {len(arrays)}, and it has {len(variables)}{later}"
-            raise ValueError(f"The arrays do not fit optimizer '{self._name}': {cause}.")
-        for (name, variable), array in zip(variables.items(), arrays, strict=True):
-            if array.shape != tuple(variable.shape):
-                cause = f"'{name}' has the shape {tuple(variable.shape)}, not {array.shape}"
+        variables, given = self.variables(), list(map(storage.read, values))
+        arrays = dict(zip(variables, given, strict=False))
+        if len(given) != len(variables) or _other_shapes(arrays, variables):
+            names = self._earlier_names()
+            if len(names) == len(given):
+                arrays = dict(self._upgraded(Saved(3, dict(zip(names, given, strict=True)))).arrays)
+            elif len(given) != len(variables):
+                later = " until it is built" * (self._weights is None)
+                cause = f"there are {len(given)}, and it has {len(variables)}{later}"
                 raise ValueError(f"The arrays do not fit optimizer '{self._name}': {cause}.")
-        for variable, array in zip(variables.values(), arrays, strict=True):
-            storage.restore(variable, array)
+        if wrong := _other_shapes(arrays, variables):
+            raise ValueError(f"The arrays do not fit optimizer '{self._name}': {wrong}.")
+        self._fill(Saved(FORMAT, upgrade.upgraded_settings(arrays, self._formula)), variables)
+        self._join(None)
 
-    def _other_run(self, manifest: Manifest) -> str | None:
+    def _earlier_names(self) -> list[str]:
+        """Return the order of the variables in format 3 or less."""
+        weights = {i: x for i, x in enumerate(self._weights or ()) if is_trained(x)}
+        slots = {i: upgrade.earlier_slots(self._formula, Form.of(x)) for i, x in weights.items()}
+        kinds = dict.fromkeys(name for names in slots.values() for name in names)
+        of_keras = [x for x in self._slots if x.partition(".")[2] in (AVERAGE, ACCUMULATOR)]
+        of_rules = [f"{i}.{name}" for name in kinds for i in slots if name in slots[i]]
+        return [*self.scalars, *of_keras, *of_rules]
+
+    def _upgraded(self, state: Saved) -> Saved:
+        if state.version == FORMAT:
+            return state
+        forms = [Form.of(weight) for weight in self._weights or ()]
+        arrays = upgrade.upgraded(dict(state.arrays), self._formula, forms)
+        return dataclasses.replace(state, version=FORMAT, arrays={**arrays, **state.scalars})
+
+    def _fill(self, state: Saved, variables: Mapping[str, keras.Variable]) -> None:
+        for name, variable in variables.items():
+            storage.restore(variable, np.asarray(state.arrays[name]))
+        state.claim(variables)
+
+    def _settings(self, state: Saved) -> tuple[list[Settings], Settings]:
+        """Return the entries of the state's run, and its settings when it was saved."""
+        fields = state.origin or {"given": [], "current": state.scalars}
+        *entries, current = (
+            upgrade.upgraded_settings(origin.described(x), self._formula)
+            for x in (*fields["given"], fields["current"])
+        )
+        return entries, self.given | {x: current[x] for x in current if x != "iteration"}
+
+    def _is_ours(self, state: Saved) -> bool:
+        entries, current = self._settings(state)
+        return any(x == self.given or x in self._own_run() for x in (*entries, current)) or (
+            self.from_config and self.given | {SOURCE: origin.CONFIG} in entries
+        )
+
+    def _join(self, state: Saved | None) -> None:
+        """Note that this optimizer continues the run of `state`. Arrays alone tell nothing."""
+        entries, current = self._settings(state) if state else ([], self.given)
+        unknown = [self.given | {SOURCE: origin.EARLY_FILE}] if self.from_config else []
+        if state and not self._is_ours(state):
+            warnings.warn(
+                f"Optimizer '{self._name}' continues a run that had "
+                f"{origin.differences(current, self.given)}. Its first file is too old to tell "
+                "whether that is meant. If not, load the weights before `compile`.",
+                stacklevel=2,
+            )
+        self._run = origin.unique([*self._run, *(entries or unknown)])
+
+    def _other_run(self, state: Saved) -> str | None:
         """Say why state is not that of a run with this optimizer's settings, if it is not."""
-        if manifest.version > FORMAT:
-            return f"it has format {manifest.version}, which needs a later keras_ssm"
-        if origin := manifest.origin:
-            if any(given in self._given for given in (*origin.given, origin.current)):
-                return None
-            return f"its run had {_differences(origin.given[0], self._given[0])}"
-        if manifest.scalars != set(self.scalars):
+        entries, _ = self._settings(state)
+        possible = not entries or any(origin.may_have_begun(self.given, x) for x in entries)
+        if not (possible or self._is_ours(state)):
+            first = next((x for x in entries if x.get(SOURCE) != origin.CONFIG), entries[0])
+            return f"its run had {origin.differences(first, self.given)}"
+        if state.scalars.keys() != self.scalars.keys():
             return (
-                f"it has the scalars {sorted(manifest.scalars)}, and the optimizer has "
+                f"it has the scalars {sorted(state.scalars)}, and the optimizer has "
                 f"{sorted(self.scalars)} (a scheduled setting has none)"
             )
         return None
 
-    def _other_weights(self, manifest: Manifest) -> str | None:
+    def _other_weights(self, state: Saved) -> str | None:
         """Say why state does not fit the weights and their slots, if it does not."""
-        theirs = manifest.slots
-        ours = {name: tuple(variable.shape) for name, (variable, _) in self._slots.items()}
-        places = manifest.origin and manifest.origin.places, self.owner.places(self._weights or ())
-        counts = [len({name.partition(".")[0] for name in x} - {"model"}) for x in (theirs, ours)]
-        if None not in places:
-            counts = [len(x or ()) for x in places]
-        kinds = [sorted({name.partition(".")[2] for name in x}) for x in (theirs, ours)]
-        if counts[0] != counts[1] and (all(counts) or None not in places):
+        theirs = {name: array for name, array in state.arrays.items() if "." in name}
+        ours = {name: variable for name, (variable, _) in self._slots.items()}
+        names = [[x.split(".", 1) for x in y if not x.startswith(MODEL)] for y in (theirs, ours)]
+        places = _places(state), self.owner.places(self._weights or ())
+        counts = [len(x[0]) for x in places] if all(places) else [len(dict(x)) for x in names]
+        if counts[0] != counts[1] and (all(counts) or all(places)):
             return f"it covers {counts[0]} trainable weights, not {counts[1]}"
-        if None not in places and places[0] != places[1]:
+        if all(places) and not any(x in places[1] for x in places[0]):
             return "it belongs to other weights of the model, since other layers were trainable"
+        kinds = [sorted({kind for _, kind in x}) for x in names]
         if kinds[0] != kinds[1]:
             return f"it has the slots {kinds[0]}, and the optimizer has {kinds[1]}"
-        for name in ours | theirs:
-            if theirs.get(name) != ours.get(name):
-                return f"'{name}' has the shape {theirs.get(name)}, not {ours.get(name)}"
-        return None
+        return _other_shapes(theirs, ours)
 
-    def _undo(self, waiting: _Waiting) -> None:
-        """Take back the settings that came with state, but for those set since."""
-        now = self._current()
-        for name in waiting.before.keys() & self.scalars.keys():
-            if now[name] == waiting.after[name] != waiting.before[name]:
-                storage.restore(self.scalars[name], np.array(waiting.before[name]))
-        self._given = [x for x in self._given if x in waiting.given] or self._given
+    def _take_back(self) -> None:
+        """Drop the state that waits, and the settings that came with it but for those set since."""
+        waiting, self._waiting = self._waiting, None
+        for name, variable in self.scalars.items() if waiting else ():
+            now = storage.read(variable)
+            if waiting and now == np.asarray(waiting.arrays[name], now.dtype):
+                storage.restore(variable, self._replaced[name])
 
     def _start_afresh(self, cause: str) -> None:
+        if self._waiting:
+            self._take_back()
+        elif RATE in self.scalars:
+            storage.restore(self.scalars[RATE], np.array(self.asked_rate()))
+        self._run = []
         self._reset_slots()
         storage.restore(self.scalars["iteration"], np.array(0))
         warnings.warn(
@@ -212,14 +260,20 @@ class Ledger:
             storage.restore(variable, slot.first_value(variable.dtype))
 
 
-def _shown(name: str, value: Any) -> Any:
-    return next((word for word, x in Radius.words.get(name, {}).items() if x == value), value)
+def number(value: Any) -> float:
+    """Return the shortest decimal that has a scalar's value, so that 0.9 reads back as 0.9."""
+    return float(str(storage.read(value)[()]))
 
 
-def _differences(theirs: Settings, ours: Settings) -> str:
-    """Return the settings that differ, as text."""
-    return ", and ".join(
-        f"{name}={_shown(name, theirs.get(name))}, not {_shown(name, ours.get(name))}"
-        for name in sorted(ours | theirs)
-        if theirs.get(name) != ours.get(name)
-    )
+def _places(state: Saved) -> list[list[int]]:
+    """Return the weights' positions in each model that held the optimizer. Format 3 knows one."""
+    places = (state.origin or {}).get("places") or []
+    return [places] if places and isinstance(places[0], int) else places
+
+
+def _other_shapes(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> str | None:
+    for name in {**ours, **theirs}:
+        shapes = [tuple(x[name].shape) if name in x else None for x in (theirs, ours)]
+        if shapes[0] != shapes[1]:
+            return f"'{name}' has the shape {shapes[0]}, not {shapes[1]}"
+    return None

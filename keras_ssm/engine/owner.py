@@ -28,10 +28,10 @@ class Owner:
         """All the model's weights. Freezing a layer changes neither them nor their order."""
         return [] if self.model is None else self.model.weights
 
-    def places(self, weights: Sequence[Variable]) -> list[int] | None:
+    def places(self, weights: Sequence[Variable]) -> list[list[int]]:
         """Return where each weight stands among the model's, with −1 for one that does not."""
         places = {id(weight): i for i, weight in enumerate(self.weights)}
-        return [places.get(id(weight), -1) for weight in weights] if places else None
+        return [[places.get(id(weight), -1) for weight in weights]] if places else []
 
     def to_train(self) -> list[Variable]:
         """Return the weights that `fit` would build the optimizer on, if the model has any yet."""

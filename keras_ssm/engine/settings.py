@@ -1,18 +1,16 @@
 """An optimizer's settings: each change either reaches the step or raises."""
 
 import dataclasses
-import json
 import numbers
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 import keras
-import numpy as np
 
 from keras_ssm import checks
 from keras_ssm.backends import Tensor
 from keras_ssm.compat import internals
-from keras_ssm.engine.ledger import Ledger
+from keras_ssm.engine.ledger import Ledger, number
 from keras_ssm.rules.base import Rule, Schedule
 from keras_ssm.rules.formula import Formula
 
@@ -42,20 +40,6 @@ def _checked_rate(rate: Any) -> Any:
     return checks.NON_NEGATIVE.check("learning_rate", rate, ", a Keras schedule or a function")
 
 
-def _described(value: Any) -> Any:
-    """Return a number, schedule or function in a form that JSON keeps and `==` compares."""
-    if isinstance(value, Schedule):
-        try:
-            config = value.get_config()
-        except NotImplementedError:
-            config = {}
-        config = {"class": type(value).__name__} | keras.saving.serialize_keras_object(config)
-        text = json.dumps(config, default=lambda x: type(x).__name__)
-        ids = ("module", "shared_object_id", "code")  # They differ between processes.
-        return json.loads(text, object_hook=lambda x: {k: x[k] for k in x if k not in ids})
-    return "a function" if callable(value) else float(str(np.float32(value)))
-
-
 class WithSettings(internals.Optimizer):
     """An optimizer whose settings are those of a formula."""
 
@@ -81,7 +65,7 @@ class WithSettings(internals.Optimizer):
                 if not isinstance(given[name], Schedule):
                     start = keras.initializers.Constant(given[name])
                     scalars[name] = self.add_variable((), start, keras.config.floatx(), name=name)
-        self._ledger = Ledger(self.name, scalars, {k: _described(x) for k, x in given.items()})
+        self._ledger = Ledger(self.name, formula, scalars, given)
         self._formula = formula
 
     def has_setting(self, name: str) -> bool:
@@ -92,7 +76,7 @@ class WithSettings(internals.Optimizer):
         internals.refuse_tf_keras(name)
         rule = self._rule_with(name)
         if rule and name in rule.live:
-            return rule.decode(name, self._number(self._live_value(name)))
+            return rule.decode(name, number(self._live_value(name)))
         if rule or name in self._choices:
             return vars(rule)[name] if rule else self._choices[name]
         raise AttributeError(f"'{type(self).__name__}' object has no attribute '{name}'")
@@ -127,8 +111,8 @@ class WithSettings(internals.Optimizer):
 
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
-        if (rate := self._rate_variable()) is not None:
-            config["learning_rate"] = self._number(rate)
+        if self._rate_variable() is not None:
+            config["learning_rate"] = self._ledger.asked_rate()
         return config | ({"lazy": True} if self.lazy else {})
 
     def _rule_with(self, setting: str) -> Rule | None:
@@ -150,13 +134,13 @@ class WithSettings(internals.Optimizer):
                 f"Received: {name}={value!r}"
             )
         if keras.ops.is_tensor(value):
-            value = self._number(value)
+            value = number(value)
         self._attached(name).assign(dataclasses.replace(rule, **{name: value}).encoded(name))
 
     def _set_rate(self, value: Any) -> None:
         variable = self._rate_variable()
         if callable(value) and not self.built:
-            self._ledger.schedule("learning_rate", _described(value))
+            self._ledger.schedule("learning_rate", value)
         elif callable(value) or variable is None:
             raise AttributeError(
                 "A schedule for `learning_rate` is given before the optimizer is built, and "
@@ -175,11 +159,6 @@ class WithSettings(internals.Optimizer):
                 "each call of the callback. A reference kept from earlier has no state."
             )
         return variable
-
-    @staticmethod
-    def _number(value: Tensor) -> float:
-        """Return the shortest decimal that has this value, so that 0.9 reads back as 0.9."""
-        return float(str(keras.ops.convert_to_numpy(value)[()]))
 
     def _current_formula(self) -> Formula:
         """Return the rules with the values that their live settings have now."""

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import json
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Self
 
@@ -13,7 +14,7 @@ from keras_ssm import checks
 from keras_ssm.backends import Variable, path_of, storage
 from keras_ssm.engine.exclusions import Exclusions
 from keras_ssm.engine.owner import Owner
-from keras_ssm.engine.saved import Manifest, Saved
+from keras_ssm.engine.saved import FORMAT, UNBUILT, Saved
 from keras_ssm.engine.settings import Rate
 from keras_ssm.engine.slots import WithSlots
 from keras_ssm.rules.formula import Formula
@@ -30,6 +31,8 @@ class WithState(WithSlots):
         self._exclusions = exclusions
         # Behind a function, because Keras would adopt a list of variables as optimizer state.
         self._excluded: Callable[[], list[Variable]] = list
+        self._loaded_early = False
+        self._has_stepped = False
 
     def belong_to(self, owner: Owner) -> None:
         """Learn which model holds this optimizer. Keras does not tell."""
@@ -87,17 +90,40 @@ class WithState(WithSlots):
 
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
-        return cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
+        optimizer = cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
+        optimizer._ledger.from_config = True
+        return optimizer
 
     def save_own_variables(self, store: Any) -> None:
-        self._ledger.save(store)
+        self._ledger.saved().write(store)
 
     def load_own_variables(self, store: Any) -> None:
-        self._ledger.load_store(store)
+        expected, self._loaded_early = self._loaded_early, False
+        if len(store.keys()):
+            self._load(Saved.read(store))
+        elif not expected:
+            message = f"The file has no state for optimizer '{self.name}', which keeps its own."
+            warnings.warn(message, stacklevel=2)
 
     def load_from_wrapper(self, store: Any) -> None:
-        """Load state that was saved without the wrapper that this optimizer now has."""
-        self._ledger.load_store(store, early=True)
+        """Load state that was saved without a wrapper. Keras then comes with an empty store."""
+        self.load_own_variables(store)
+        self._loaded_early = True
+
+    def _load(self, state: Saved | None) -> None:
+        self._ledger.load(state)
+        if self._has_stepped:  # A compiled step would not ask again.
+            self._before_step()
+
+    def _before_step(self) -> None:
+        """Refuse to train differently from the run that was loaded."""
+        if later := self._ledger.later:
+            raise ValueError(
+                f"The saved state of optimizer '{self.name}' has format {later}, which needs a "
+                "later keras_ssm. Upgrade, or load the weights and then compile a new optimizer."
+            )
+        if not self._has_stepped:
+            self._has_stepped = True
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Set all of `self.variables`."""
@@ -109,15 +135,17 @@ class WithState(WithSlots):
         """The entry of a `tf.train.Checkpoint` that says what the others hold."""
 
         def load(text: str) -> None:
-            manifest = Manifest.from_json(json.loads(text))
-            if manifest.slots:
+            manifest = json.loads(text)
+            known = manifest["version"] <= FORMAT
+            if known and UNBUILT not in manifest["shapes"]:
                 self._build_for_owner()
-            self._ledger.load(Saved(manifest, self._restore_deferred))
+            arrays, claim = self._read_checkpoint(manifest["shapes"] if known else ())
+            self._load(Saved(manifest["version"], arrays, manifest.get("origin"), claim))
 
-        return storage.checkpoint_hook(lambda: json.dumps(self._ledger.manifest().to_json()), load)
+        return storage.checkpoint_hook(lambda: self._ledger.saved().manifest(), load)
 
     def _checkpoint_children(self) -> dict[str, Any]:
-        return {"manifest": self._manifest_hook} | self._ledger.variables()
+        return {"manifest": self._manifest_hook, **self._ledger.entries()}
 
     def _checkpoint_is_foreign(self) -> None:
-        self._ledger.load(None)
+        self._load(None)

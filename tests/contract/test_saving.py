@@ -2,6 +2,7 @@
 
 import shutil
 
+import h5py
 import keras
 import numpy as np
 import pytest
@@ -142,6 +143,23 @@ def test_wrappers_open_their_state_of_format_2(built):
     assert_close(state(model), arrays(GOLDEN / "format-2" / "scaled-continued.npz"), 1e-4)
 
 
+@pytest.mark.parametrize("name", ["SSM-auto", "EigenSSM"])
+def test_arrays_of_format_3_open_by_position(name):
+    """As those of legacy .h5 do, which come in the order of their time's `variables`."""
+    with h5py.File(GOLDEN / "format-3" / f"{name}.weights.h5") as file:
+        stored = {key: np.array(x) for key, x in file["optimizer/vars"].items()}
+    kinds = ["average", "gradient_accumulator", "velocity", "lead", "steering"]
+    kinds += ["rotated_mean_square", "input_basis", "input_covariance"]
+    kinds += ["output_basis", "output_covariance"]
+    order = ["iteration", "learning_rate", "momentum", "threshold"]
+    order += [f"{i}.{kind}" for kind in kinds for i in range(4)]
+    by_position, by_name = compiled(name), compiled(name)
+    by_position.optimizer.set_weights([stored[key] for key in order if key in stored])
+    by_name.load_weights(GOLDEN / "format-3" / f"{name}.weights.h5")
+    by_name.optimizer.build(by_name.trainable_variables)
+    assert_same(*(snapshot(x.optimizer.variables) for x in (by_position, by_name)))
+
+
 def test_state_of_format_1_keeps_its_threshold_in_an_optimizer_that_defaults_to_auto():
     model = compiled("SSM-auto")
     with pytest.warns(
@@ -196,17 +214,14 @@ def test_wrappers_that_are_not_built_yet_keep_the_loss_scale(tmp_path):
     assert_same(state(target), state(source))
 
 
-def test_later_format_starts_afresh_and_wrong_lists_are_refused():
-    optimizer, store = trained(keras_ssm.SSM()).optimizer, {}
-    optimizer.save_own_variables(store)
+def test_wrong_lists_are_refused():
+    optimizer = trained(keras_ssm.SSM()).optimizer
     values = snapshot(optimizer.variables)
     with pytest.raises(ValueError, match="there are 7, and it has 8"):
         optimizer.set_weights(values[:-1])
-    with pytest.raises(ValueError, match=r"'3.velocity' has the shape \(2,\), not \(6,\)"):
+    with pytest.raises(ValueError, match=r"'3.velocity' has the shape \(6,\), not \(2,\)"):
         optimizer.set_weights([0 * x for x in values[:-1]] + [values[-3]])
     assert_same(snapshot(optimizer.variables), values)
-    with starts_afresh("format 4, which needs a later keras_ssm"):
-        optimizer.load_own_variables(store | {"format": 4})
 
 
 def test_state_survives_being_saved_again_before_the_first_step(tmp_path):
