@@ -115,6 +115,8 @@ def _compare(sub: argparse.ArgumentParser) -> None:
     add("--target", metavar="COLUMN", help="the column of a CSV file to predict")
     add("--task", choices=("classification", "regression"), help="default: the targets decide")
     add("--ignore", nargs="+", default=[], metavar="COLUMN", help="columns to leave out")
+    add("--keep", nargs="+", default=[], metavar="COLUMN", help="columns never to leave out")
+    add("--encoding", help="of a CSV file, if it is not UTF-8, UTF-16 or cp1252")
     add("--decimal", choices=(".", ","), metavar="MARK", help=". or , if a CSV file leaves it open")
     add("--subfolders", choices=("classes", "splits"), help="if a folder leaves it open")
     add("--batch-size", type=_count, default=64, metavar="N", help="default: 64")

@@ -84,7 +84,7 @@ class Comparison:
         if not (panels := {name: x for axis, name in enumerate(names) if (x := self._along(axis))}):
             raise ValueError("There was no sweep. Give `learning_rates` several values.")
         figure = curves.Picture(figsize=(3.5 + 4.5 * len(panels), 4.2), layout="constrained")
-        lines = {}
+        lines: dict[str, Any] = {}
         for i, (name, found) in enumerate(panels.items(), 1):
             axes = figure.add_subplot(1, len(panels), i)
             every = {label: found.get(label, {}) for label in self.trials}

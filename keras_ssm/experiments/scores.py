@@ -38,10 +38,10 @@ def _direction(metric: Any) -> bool | None:
     """Tell it for Keras's own metrics and losses, and for names that leave no doubt."""
     if not isinstance(metric, str):
         kind = metric if hasattr(metric, "__name__") else type(metric)
-        if getattr(keras.losses, kind.__name__, None) is kind:
+        if getattr(keras.losses, name := kind.__name__, None) is kind:
             return False
-        if getattr(keras.metrics, kind.__name__, None) is not kind:
+        if getattr(keras.metrics, name, None) is not kind:
             return None
-        metric = kind.__name__
+        metric = name
     higher, lower = (bool(words.search(metric.lower())) for words in (_HIGHER, _LOWER))
     return None if higher == lower else higher

@@ -119,6 +119,22 @@ def test_prices_from_a_csv_or_an_npz_file_are_learnt_in_their_own_unit(command, 
 
 
 @on("torch")
+def test_neither_the_origin_nor_the_unit_of_the_targets_matters(command, tmp_path):
+    x = np.random.default_rng(0).uniform(0, 1, (100, 2))
+    y, errors = x @ [100, 49], []
+    for origin, unit in ((0, 1), (1.7e9, 1), (0, 1e-11)):
+        table = np.c_[x, origin + unit * y]
+        np.savetxt(tmp_path / "x.csv", table, delimiter=",", header="a,b,y", comments="")
+        words = f"compare --data {tmp_path}/x.csv --target y --optimizers sgd --seeds 1 --epochs 3"
+        command(words)
+        errors.append(float(rows_of(tmp_path / "summary.csv")[0]["median"]) / unit)
+        if origin:
+            path = saved(tmp_path / "m.keras", keras.layers.Dense(1), shape=(2,))
+            assert "near 1.7e+09" in command(f"{words} --model {path}", status=2).err
+    assert errors == pytest.approx([errors[0]] * 3, rel=1e-4)
+
+
+@on("torch")
 def test_model_file_with_an_output_for_each_stored_label_keeps_them(tmp_path):
     x, y = np.ones((6, 28, 28), "uint8"), np.array([3, 5] * 3)
     np.savez(tmp_path / "x.npz", x_train=x, y_train=y, x_test=x, y_test=y)

@@ -143,6 +143,40 @@ def test_numbers_to_predict_stay_with_their_rows(y, tmp_path):
     assert_same([found.train.y], [y.reshape(30, -1)[rows].astype("float32")])
 
 
+def features(folder, x, y, **options):
+    cut = len(y) * 4 // 5
+    np.savez(folder / "x.npz", x_train=x[:cut], y_train=y[:cut], x_test=x[cut:], y_test=y[cut:])
+    return data.load(folder / "x.npz", **options)
+
+
+@pytest.mark.parametrize("youngest", [0, 18])
+def test_ages_need_a_task_and_equal_classes_or_one_hot_rows_do_not(youngest, tmp_path):
+    random = np.random.default_rng(0)
+    x, ages = random.random((1000, 2)), random.integers(youngest, 60, 1000)
+    with pytest.raises(ValueError, match=f"from {youngest} to 59.*--task regression"):
+        features(tmp_path, x, ages)
+    assert features(tmp_path, x, ages, task="regression").train.y.max() == 59
+    assert features(tmp_path, x, np.eye(60)[ages]).classes == 60 - youngest
+    assert features(tmp_path, x, np.arange(1000) % 100).classes == 100
+
+
+@pytest.mark.parametrize("dtype", ["int64", "float64"])
+def test_numbers_far_from_zero_keep_their_differences(dtype, tmp_path):
+    steps = np.arange(150)
+    x, y = np.c_[steps, steps % 7] + [1_700_000_000, 0], 1_700_000_000 + steps * 7 % 150
+    found = features(tmp_path, x.astype(dtype), y.astype(dtype))
+    inputs, targets = (np.concatenate(parts) for parts in zip(*found.arrays(), strict=True))
+    order = np.argsort(inputs[:, 0])
+    assert_same([targets[order, 0].astype(int) + found.origin], [y])
+    np.testing.assert_allclose(inputs[order, 0], (steps - 59.5) / steps[:120].std(), atol=1e-5)
+
+
+@pytest.mark.parametrize("y", [Y, np.sin(np.arange(30))])
+def test_copy_of_the_target_among_the_features_is_named(y, tmp_path):
+    with pytest.raises(ValueError, match=r"x_train\[:, 2\] is a copy of the target"):
+        features(tmp_path, np.c_[X[:, 0, :2], 3 * y - 1], y)
+
+
 def test_task_overrides_the_guess_and_the_notes_count_the_classes(tmp_path):
     found = load(tmp_path, y_train=Y[:21] + 1, y_test=Y[21:] + 1)
     assert found.notes[-1].endswith("1 (7 + 3), 2 (7 + 3), 3 (7 + 3).")

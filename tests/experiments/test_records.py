@@ -77,8 +77,8 @@ def test_new_version_of_a_rule_never_reuses_a_result(tmp_path, trained, monkeypa
 
 
 def test_unchanged_algorithm_keeps_the_key_of_its_stored_runs():
-    stored = records.read(ROOT / "benchmarks/results/thresholds/runs/ssm-seed0-60af918a12b6.json")
-    assert settings.of_optimizer(keras_ssm.SSM(0.1)) == stored.settings["optimizer"]
+    stored = records.read(min((GOLDEN / "runs-0.1.0" / "whole").iterdir()))
+    assert settings.of_optimizer(keras_ssm.SSM(threshold=30)) == stored.settings["optimizer"]
 
 
 def test_records_are_found_by_their_settings(tmp_path, trained):

@@ -49,6 +49,7 @@ class Data:
         augment: Whether training images are padded by 4, cropped at random and flipped.
         labels: The stored label of each class. The targets are indices into this.
         notes: What was decided while loading.
+        origin: What was subtracted from targets that float32 could not have told apart, if any.
     """
 
     name: str
@@ -59,6 +60,7 @@ class Data:
     augment: bool = False
     labels: np.ndarray | None = None
     notes: tuple[str, ...] = ()
+    origin: np.ndarray | None = None
 
     @functools.cached_property
     def digest(self) -> str:

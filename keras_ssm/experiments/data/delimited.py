@@ -1,78 +1,106 @@
 """Reading the cells of a CSV file, below the row that names the target."""
 
 import csv
+import functools
 import io
 import itertools
 import re
-import unicodedata
 from collections.abc import Sequence
 from pathlib import Path
 
-import charset_normalizer
 import pandas as pd
+from bs4 import UnicodeDammit
 
 from keras_ssm.experiments import limits
 from keras_ssm.experiments.data.cells import tidy
 
 _SEPARATORS = ",;\t|"
 _HEADER_WITHIN = 50  # Lines from the top.
+_rows = functools.partial(csv.reader, skipinitialspace=True)
 
 
-def read(path: Path, target: str | None) -> tuple[list[str], pd.DataFrame, str]:
-    """Return the names of the columns, their cells by row number, and the separator."""
+def read(path: Path, target: str | None, encoding: str | None) -> tuple[pd.DataFrame, str]:
+    """Return the cells by row number and column name, and the separator."""
     limits.memory(path, path.stat().st_size, "Save fewer rows.", limits.MOST_TABLE_BYTES)
-    if (decoded := charset_normalizer.from_path(path).best()) is None:
-        raise ValueError(f"{path} is not text. Save the table as CSV.")
-    content = re.sub(rb"\r\n?", b"\n", str(decoded).encode().replace(b"\0", b""))
-    del decoded
-    lines = list(itertools.islice(io.BytesIO(content), _HEADER_WITHIN))
-    line, separator = _header(path, [x.decode() for x in lines], target)
+    text = UnicodeDammit(
+        path.read_bytes(), [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]
+    ).unicode_markup
+    content = re.sub(rb"\r\n?", b"\n", (text or "").replace("\0", "").encode())
+    del text
     stream = io.BytesIO(content)
-    stream.seek(sum(map(len, lines[:line])))
-    try:
-        frame = pd.read_csv(
-            stream,
-            sep=separator,
-            header=None,
-            dtype=str,
-            keep_default_na=False,
-            skipinitialspace=True,
-            skip_blank_lines=False,
-        )
-    except pd.errors.ParserError as error:
-        raise ValueError(
-            f"{path} is no whole table. From its header on: {error}".strip()
-        ) from error
-    frame.index += line + 1
-    return tidy(frame.iloc[0].fillna("")).tolist(), frame.iloc[1:], separator
+    top = [x.decode() for x in itertools.islice(stream, _HEADER_WITHIN)]
+    above, separator = _header(top, target)
+    start = len("".join(top[:above]).encode())
+    stream.seek(start)
+    width = _checked_width(stream, separator, above + 1)
+    stream.seek(start)
+    frame = pd.read_csv(
+        stream,
+        sep=separator,
+        header=None,
+        usecols=range(width),
+        dtype=str,
+        na_filter=False,
+        skipinitialspace=True,
+        skip_blank_lines=False,
+    )
+    frame.index += above + 1
+    return frame.iloc[1:].set_axis(list(map(tidy, frame.iloc[0])), axis=1), separator
 
 
 def matches(names: Sequence[str], wanted: str) -> list[int]:
     """Return where `wanted` stands among `names`: exactly, or else in another case or spacing."""
 
     def loose(name: str) -> str:
-        return re.sub(r"[\s_-]+", "", unicodedata.normalize("NFKC", name)).casefold()
+        return re.sub(r"[ _-]", "", tidy(name)).casefold()
 
     exact = [i for i, name in enumerate(names) if name == wanted]
     return exact or [i for i, name in enumerate(names) if loose(name) == loose(wanted)]
 
 
-def _header(path: Path, lines: Sequence[str], target: str | None) -> tuple[int, str]:
+def _header(lines: Sequence[str], target: str | None) -> tuple[int, str]:
     """Return the line and the separator that give the most names, with the target among them."""
-    rows: dict[tuple[int, str], list[str]] = {}
-    for (number, line), separator in itertools.product(enumerate(lines), _SEPARATORS):
-        try:
-            (row,) = csv.reader([line], delimiter=separator, skipinitialspace=True)
-        except csv.Error:  # A line too long to be a header.
-            continue
-        rows[number, separator] = [name.strip() for name in row if name.strip()]
-    places = sorted(rows, key=lambda place: -len(rows[place]))
-    if not places or len(rows[places[0]]) < 2:
-        raise ValueError(f"{path} is empty, or has no two columns that , ; | or a tab separates.")
-    for place in places:
-        if target is not None and len(rows[place]) > 1 and matches(rows[place], target):
-            return place
-    widest = len(rows[places[0]])
-    names = rows[min(place for place in places if len(rows[place]) >= max(2, widest - 1))]
+    rows = {
+        (number, separator): names
+        for (number, line), separator in itertools.product(enumerate(lines), _SEPARATORS)
+        for row in _rows([line[: csv.field_size_limit()]], delimiter=separator)
+        if len(names := [name.strip() for name in row if name.strip()]) > 1
+    }
+    if not (places := sorted(rows, key=lambda place: -len(rows[place]))):
+        raise ValueError("It is empty, or has no two columns that , ; | or a tab separates.")
+    if found := [x for x in places if target is not None and matches(rows[x], target)]:
+        return found[0]
+    shown = str(rows[min(x for x in places if len(rows[x]) >= len(rows[places[0]]) - 1)])[:1000]
     problem = "needs --target" if target is None else f"has no column {target!r} for --target"
-    raise ValueError(f"{path} {problem}, the column to predict. It has: {str(names)[:1000]}")
+    garbled = "" if shown.isascii() else ". If these are garbled, pass --encoding."
+    raise ValueError(f"It {problem}, the column to predict. It has: {shown}{garbled}")
+
+
+def _checked_width(stream: io.BytesIO, separator: str, first: int) -> int:
+    """Return the header's number of cells, unless pandas would silently lose or shift some."""
+    lines: list[str] = []  # Those of the row at hand.
+
+    def take() -> str:
+        lines.append(stream.readline().decode())
+        return lines[-1]
+
+    number, width = first, 0
+    try:
+        for row in _rows(iter(take, ""), delimiter=separator):
+            width = width or len(row)
+            if len(lines) > 1 or (len(row) < width and '"' in lines[0]):
+                list(_rows(lines, delimiter=separator, strict=True))
+                whole = [x.count(separator) + 1 == max(width, len(row)) for x in lines if x.strip()]
+                if sum(whole) > 2 / 3 * len(whole):
+                    raise csv.Error("its lines are whole rows without the quotes")
+            if len(row) > width and (beyond := "".join(row[width:]).strip()):
+                raise ValueError(f"Row {number} has {beyond[:60]!r} beyond the header's last cell.")
+            number += 1
+            lines.clear()
+    except csv.Error as error:
+        quote = lines[0][max(0, lines[0].rfind(separator + '"') + 1) :].strip()[:60]
+        raise ValueError(
+            f"Row {number} opens a quote that swallows other cells, at {quote!r}. Remove it, or "
+            'write a cell that holds one as "12"" pipe".'
+        ) from error
+    return width

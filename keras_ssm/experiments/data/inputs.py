@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from keras_ssm.experiments.data.stored import pieces
+from keras_ssm.experiments.data.stored import origin, pieces
 
 PIXELS = ("standardised", "0-1", "0-255")
 
@@ -30,6 +30,8 @@ def clean(train: np.ndarray, test: np.ndarray) -> list[np.ndarray]:
         peaks = sorted(max(-float(x.min()), float(x.max())) for x in arrays)
         if peaks[1] > 50 * peaks[0]:
             raise ValueError(f"x_train and x_test are on different scales: they reach {peaks}.")
+    if (start := origin(arrays[0])) is not None:  # Standardising takes it out in any case.
+        arrays = [np.subtract(x, start, dtype="float64") for x in arrays]
     return [x.astype("float32", copy=False) for x in arrays]
 
 

@@ -26,7 +26,9 @@ def load(
     target: str | None = None,
     task: str | None = None,
     ignore: Sequence[str] = (),
+    keep: Sequence[str] = (),
     decimal: str | None = None,
+    encoding: str | None = None,
     image_size: int | None = None,
     subfolders: str | None = None,
     pixels: str = "standardised",
@@ -41,7 +43,9 @@ def load(
         target: The column of a CSV file to predict.
         task: `classification` or `regression`. By default the targets decide.
         ignore: Columns of a CSV file to leave out.
+        keep: Columns to use though they look like row numbers, names or the target's copy.
         decimal: The decimal mark of a CSV file, `.` or `,`, if its numbers do not show it.
+        encoding: That of a CSV file, if it is not UTF-8, UTF-16 or cp1252.
         image_size: The side to which a folder's images are resized.
         subfolders: Whether a folder holds `classes` or `splits`, if its structure does not show it.
         pixels: What the model receives: `standardised`, `0-1` or `0-255`.
@@ -56,24 +60,33 @@ def load(
     for what, used, needed in (
         ("An image size", image_size is not None, _FOLDER),
         ("`subfolders`", subfolders, _FOLDER),
-        ("A target, ignored column or decimal mark", target or ignore or decimal, _TABLE),
+        ("A column's name", target or ignore or keep, _TABLE),
+        ("A decimal mark or an encoding", decimal or encoding, _TABLE),
     ):
         if used and kind != needed:
             raise ValueError(f"{what} applies to {needed}, and {source} is {kind}.")
     if kind == _TABLE:
         from keras_ssm.experiments.data import tables  # pandas is slow to import.
 
-        ignore = [ignore] if isinstance(ignore, str) else ignore
-        found, task = tables.read(path, target, task, ignore, decimal)
+        ignore, keep = ([x] if isinstance(x, str) else x for x in (ignore, keep))
+        found, task = tables.read(
+            path, task, tables.Options(target, ignore, keep, decimal, encoding)
+        )
     elif kind == _FOLDER:
         side = None if image_size is None else limits.count("image_size", image_size)
         found = folders.read(path, side, subfolders)
+    elif kind == _NAME:
+        found, task = named.read(source), task or targets.CLASSIFICATION
     else:
-        found = named.read(source) if kind == _NAME else npz.read(path)
+        found = npz.read(path)
 
     x_train, x_test = inputs.clean(found.x_train, found.x_test)
     y = targets.clean(found.y_train, found.y_test, task)
     train, test = _canonical("train", x_train, y.train), _canonical("test", x_test, y.test)
+    if kind == _NPZ and x_train.ndim == 2 and x_train.shape[1] > 1 and y.train[0].size == 1:
+        for i, values in enumerate(train.x.T):
+            if targets.is_copy(values, train.y.ravel(), classes=y.labels is not None):
+                raise ValueError(f"x_train[:, {i}] is a copy of the target. Remove that column.")
     augment = source in ("cifar10", "cifar100") if augment is None else augment
     if augment and x_train.ndim != 4:
         raise ValueError(f"Only images can be augmented, but x_train has shape {x_train.shape}.")
@@ -87,6 +100,7 @@ def load(
         augment,
         y.labels,
         (*found.notes, y.note),
+        y.origin,
     )
 
 

@@ -27,6 +27,14 @@ def pieces(x: np.ndarray) -> Iterator[np.ndarray]:
     return (x[start : start + rows] for start in range(0, len(x), rows))
 
 
+def origin(x: np.ndarray) -> np.ndarray | None:
+    """Return what to subtract along the last axis, if float32 would blur how the values differ."""
+    axes = tuple(range(x.ndim - 1))
+    low, high = x.min(axes), x.max(axes)
+    far = (high > low) & (np.abs(low.astype("float64")) > 1e3 * (high.astype("float64") - low))
+    return np.where(far, low, 0).astype(x.dtype) if far.any() else None
+
+
 def checksums(x: np.ndarray) -> np.ndarray:
     """Return a number for each row that depends on its content alone."""
     return np.fromiter((zlib.crc32(row.tobytes()) for row in x), "int64", len(x))

@@ -73,6 +73,11 @@ def choose(name: str | None, data: Data, pixels_given: bool) -> Choice:
     )
     if not model:
         build = functools.partial(_in_units, build, mean, deviation)
+    elif data.origin is not None:
+        raise ValueError(
+            f"{name} answers in float32, which cannot tell targets near {data.origin.max():g} "
+            "apart. Subtract that from them, or use a built-in model."
+        )
     elif outputs.shape[1:] != y.shape[1:]:
         raise ValueError(f"{name} outputs {outputs.shape[1:]}, but the targets are {y.shape[1:]}.")
     note = f"The model is {name}. The score is the root mean squared error, in the target's unit."
@@ -96,9 +101,7 @@ def _in_units(
 ) -> keras.Model:
     """Return a model that learns standardised targets, and answers in their own units."""
     model = build()
-    scale = keras.layers.Normalization(
-        mean=mean, variance=np.square(deviation).tolist(), invert=True, dtype="float32"
-    )
+    scale = keras.layers.Rescaling(deviation, mean, dtype="float32")
     return keras.Model(model.input, scale(model.output), name=model.name)
 
 
