@@ -16,18 +16,18 @@ from keras_ssm.experiments import schedules
 Optimizers: TypeAlias = Sequence[str] | Mapping[str, keras.Optimizer | str]
 DEFAULT = ("ssm", "momentum", "adam", "eigenssm")
 
-OURS: dict[str, type[keras.Optimizer]] = {
-    name.lower(): kind
-    for name, kind in vars(optimizers).items()
-    if inspect.isclass(kind) and issubclass(kind, Composed) and kind is not Composed
-    if not name.startswith("_")
-}
-_KERAS: dict[str, type[keras.Optimizer]] = {
-    name.lower(): kind
-    for name, kind in vars(keras.optimizers).items()
-    if inspect.isclass(kind) and issubclass(kind, keras.Optimizer)
-    if not name.endswith("Optimizer")
-}
+
+def _classes(module: Any, base: type) -> dict[str, type[keras.Optimizer]]:
+    """Return a module's optimizers by name, without its base classes and wrappers."""
+    return {
+        name.lower(): kind
+        for name, kind in vars(module).items()
+        if inspect.isclass(kind) and issubclass(kind, base) and kind is not base
+        if not name.startswith("_") and not name.endswith("Optimizer")
+    }
+
+
+OURS, _KERAS = _classes(optimizers, Composed), _classes(keras.optimizers, keras.Optimizer)
 
 
 def parse(text: str) -> tuple[str, keras.Optimizer]:

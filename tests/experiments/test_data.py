@@ -12,7 +12,7 @@ from PIL import Image
 from support import assert_same, on
 
 from keras_ssm.experiments import data, limits
-from keras_ssm.experiments.data import images, stored
+from keras_ssm.experiments.data import feeds, images, stored
 
 pytestmark = on("torch")
 X = np.random.default_rng(0).integers(256, size=(30, 12, 14), dtype="uint8")
@@ -79,7 +79,7 @@ def test_variations_give_the_same_data(tmp_path):
     ("changes", "message"),
     [
         ({"y_test": None}, r"lacks \['y_test'\]"),
-        ({"x_train": X[:21].astype(object)}, "x_train.*pickles are never loaded"),
+        ({"x_train": X[:21].astype(object)}, "x_train.*Python objects.*allow_pickle=False"),
         ({"x_train": X[:20]}, "20 rows, but y_train has 21"),
         ({"x_train": X[:0]}, "x_train must hold numbers"),
         ({"x_test": X[21:, :5]}, "x_test has shape"),
@@ -115,16 +115,16 @@ def test_bad_files_are_named(tmp_path, monkeypatch):
             data.load(source)
 
 
-def test_headers_are_checked_before_an_array_is_read(tmp_path):
+def test_array_that_is_shorter_than_its_header_says_is_named(tmp_path):
     def claiming(shape):
         header = {"descr": "|u1", "fortran_order": False, "shape": shape}
         np.lib.format.write_array_header_1_0(stream := io.BytesIO(), header)
         return stream.getvalue() + X.tobytes()
 
     for content, message in (
-        (claiming((10**6, 1000, 1024)), r"953\.7 GiB, and the limit is 4"),
-        (claiming((31, 12, 14)), "x_train.*cut short: it has 5,040 of 5,208"),
-        (claiming((30, 12, 14))[:40], "x_train.*cut short or damaged"),
+        (claiming((10**6, 1000, 1024)), "x_train.*cut short"),
+        (claiming((31, 12, 14)), "x_train.*cut short.*5208"),
+        (claiming((30, 12, 14))[:40], "x_train.*cut short"),
     ):
         np.savez(tmp_path / "x.npz", **{k: v for k, v in CLEAN.items() if k != "x_train"})
         with zipfile.ZipFile(tmp_path / "x.npz", "a") as file:
@@ -311,7 +311,7 @@ def test_bad_folders_are_named(tmp_path):
 
 def test_validation_rows_come_from_the_training_split_alone(tmp_path):
     whole = load(tmp_path)
-    tuning = whole.for_validation()
+    tuning = feeds.ArrayFeed(whole, 1).divided(apart=False)[0].data
     rows = [[x.tobytes() for x in split.x] for split in (tuning.train, tuning.test, whole.train)]
     assert len(rows[1]) == 2
     assert sorted(rows[0] + rows[1]) == sorted(rows[2])

@@ -265,7 +265,7 @@ def test_callbacks_act_as_in_one_fit_and_never_see_the_test_split():
     seen = []
     result = compare((TRAIN, TEST), callbacks=callbacks(), epochs=9, seeds=2)
     ours, seen = seen, []
-    tuning = given.feed((TRAIN, TEST), None, True).data.for_validation()
+    tuning = given.feed((TRAIN, TEST), None, True).divided(apart=True)[0].data
     model = network(keras.optimizers.SGD())
     settings = {"validation_data": tuning.test.parts, "epochs": 9, "verbose": 0}
     model.fit(*tuning.train.parts, callbacks=callbacks(), **settings)

@@ -83,14 +83,13 @@ class Data:
         x /= divisor
         return x
 
+    def prepared(self, split: Split) -> Split:
+        """Return a split as the model receives it."""
+        return dataclasses.replace(split, x=self.prepare(split.x))
+
     def arrays(self) -> tuple[tuple[Any, Any], ...]:
         """Return `((x_train, y_train), (x_test, y_test))`, prepared for `model.fit`."""
         return tuple((self.prepare(split.x), split.y) for split in (self.train, self.test))
-
-    def for_validation(self) -> "Data":
-        """Return the data with a tenth of the training split in place of the test split."""
-        kept, held = self.train.divided(10)
-        return dataclasses.replace(self, train=kept, test=held)
 
     def subset(self, train: int | None, test: int | None) -> "Data":
         """Return at most so many examples of each split, the same ones every time."""

@@ -1,6 +1,7 @@
 """Data in the forms that `fit` takes, as arrays where that changes nothing, or else as a stream."""
 
-import itertools
+import math
+import operator
 import os
 import types
 import zlib
@@ -27,29 +28,27 @@ def feed(data: Given, batch_size: int | None, needs_targets: bool) -> Feed:
     if isinstance(data, Data):
         return ArrayFeed(data, batch_size or DEFAULT_BATCH_SIZE)
     train, test = _two_splits(data, needs_targets)
-    if _is_batched(train):
-        first = _Pass("training", train)
-        first.check(needs_targets)
-        if (whole := first.as_arrays()) is None:
-            return _stream(first, test, batch_size)
-        batch_size = batch_size or len(first.kept[0])
-    else:
-        whole = _split("training", train)
-    if needs_targets and whole.y is None:
+    batched = _Pass("training", train) if _is_batched(train) else None
+    first = batched.kept[0] if batched else _split("training", train)
+    if needs_targets and first.y is None:
         raise ValueError("`data` has no targets for `loss`. Give (x, y), or leave `loss` out.")
+    whole = first
+    if batched:
+        if (joined := batched.as_arrays()) is None:
+            return _stream(batched, test, batch_size)
+        whole, batch_size = joined, batch_size or len(first)
+    notes = ("A fifth of the data is held out for testing.",) if test is None else ()
     if test is None:
         if len(whole) < 2:
             raise ValueError("`data` needs two examples or more, since some are for testing.")
-        arrays = Data(
-            "", *whole.divided(5), notes=("A fifth of the data is held out for testing.",)
-        )
-    elif (scored := _whole("test", test)) is not None:
-        if (scored.y is None) != (whole.y is None):
-            raise ValueError("Either both splits have targets or neither has.")
-        arrays = Data("", whole, scored)
-    else:
+        whole, test = whole.divided(5)
+    elif not _is_batched(test):
+        test = _split("test", test)
+    elif (test := _Pass("test", test).as_arrays(once=True)) is None:
         raise ValueError("The test batches differ in shape, and those for training do not.")
-    return ArrayFeed(arrays, batch_size or DEFAULT_BATCH_SIZE)
+    if (test.y is None) != (whole.y is None):
+        raise ValueError("Either both splits have targets or neither has.")
+    return ArrayFeed(Data("", whole, test, notes=notes), batch_size or DEFAULT_BATCH_SIZE)
 
 
 def _two_splits(data: Any, needs_targets: bool) -> tuple[Any, Any]:
@@ -117,12 +116,6 @@ def _split(name: str, parts: Any) -> Split:
     return split
 
 
-def _whole(name: str, source: Any) -> Split | None:
-    if not _is_batched(source):
-        return _split(name, source)
-    return _Pass(name, source).as_arrays(once=True)
-
-
 def _stream(train: "_Pass", test: Any, batch_size: int | None) -> StreamFeed:
     why = "The training batches change with each epoch, differ in shape or do not fit in memory"
     if isinstance(train.source, types.GeneratorType):
@@ -132,10 +125,9 @@ def _stream(train: "_Pass", test: Any, batch_size: int | None) -> StreamFeed:
     size = len(train.kept[0])
     if batch_size not in (None, size):
         raise ValueError(f"{why}, so they keep their size of {size}. Leave `batch_size` out.")
-    if _is_batched(test):
-        scored = _Pass("test", test).all()
-    else:
-        scored = _split("test", test).in_batches(size)
+    scored = (
+        _Pass("test", test).all() if _is_batched(test) else _split("test", test).in_batches(size)
+    )
     return StreamFeed(train.source, train.kept[0], train.count(), scored)
 
 
@@ -145,26 +137,22 @@ class _Pass:
     def __init__(self, name: str, source: Any) -> None:
         self.name, self.source, self.size = name, source, 0
         self.kept: list[Split] = []
-        self._rest = self._batches()
+        self._length, self._rest = _length(source), self._batches()
         for batch in self._rest:
             self.kept.append(batch)
             self.size += sum(array.nbytes for array in keras.tree.flatten(batch.parts))
-            if self.size * max(1, (self._length() or 0) / len(self.kept)) > limits.MOST_BYTES:
-                self.size = max(self.size, self.size * (self._length() or 0) // len(self.kept))
+            if (all_ := self.size * max(1, self._length / len(self.kept))) > limits.MOST_BYTES:
+                self.size = math.ceil(all_)
                 break
         if not self.kept:
             raise ValueError(f"The {name} data has no batches.")
-
-    def check(self, needs_targets: bool) -> None:
-        if needs_targets and self.kept[0].y is None:
-            raise ValueError(f"The {self.name} batches have no targets for `loss`.")
 
     def all(self) -> list[Split]:
         limits.memory(f"The {self.name} data", self.size, "Score on fewer examples.")
         return self.kept
 
     def count(self) -> int:
-        return self._length() or len(self.kept) + sum(1 for _ in self._rest)
+        return self._length or len(self.kept) + sum(1 for _ in self._rest)
 
     def as_arrays(self, once: bool = False) -> Split | None:
         """Return all examples, or None if they cannot be joined or the next pass has others."""
@@ -173,10 +161,8 @@ class _Pass:
         rows = [keras.tree.flatten(batch.parts) for batch in self.all()]
         if len({tuple(array.shape[1:] for array in arrays) for arrays in rows}) > 1:
             return None
-        parts = keras.tree.map_structure(
-            lambda *x: np.concatenate(x), *(x.parts for x in self.kept)
-        )
-        whole = Split(*parts)
+        parts = (batch.parts for batch in self.kept)
+        whole = Split(*keras.tree.map_structure(lambda *x: np.concatenate(x), *parts))
         if isinstance(self.source, types.GeneratorType):
             return whole
         first, second = _checksums(self.kept), _checksums(self._batches())
@@ -186,41 +172,31 @@ class _Pass:
             return whole.take(np.argsort(first))
         return None
 
-    def _length(self) -> int | None:
-        """Return the number of batches if the source knows it."""
-        source = self.source
-        if hasattr(source, "cardinality"):
-            length = {-1: MOST_BATCHES + 1, -2: None}.get(n := int(source.cardinality()), n)
-        elif isinstance(source, keras.utils.PyDataset):
-            length = MOST_BATCHES + 1 if source.num_batches is None else source.num_batches
-        else:
-            try:
-                length = len(source)
-            except TypeError:
-                length = None
-        return length
-
     def _batches(self) -> Iterator[Split]:
-        source, endless = (
-            self.source,
-            ValueError(
-                f"The {self.name} data repeats for ever, or has over {MOST_BATCHES:,} batches. "
-                "Give one pass over the data."
-            ),
-        )
-        if (self._length() or 0) > MOST_BATCHES:
-            raise endless
+        source = self.source
         if indexed := isinstance(source, keras.utils.PyDataset):
             source.on_epoch_begin()
-            batches = map(source.__getitem__, range(source.num_batches))
+            batches = map(source.__getitem__, range(self._length))
         else:
             batches = getattr(source, "as_numpy_iterator", source.__iter__)()
-        for number, batch in zip(itertools.count(1), batches):
-            if number > MOST_BATCHES:
-                raise endless
+        for number, batch in enumerate(batches, 1):
+            if max(number, self._length) > MOST_BATCHES:
+                raise ValueError(
+                    f"The {self.name} data repeats for ever, or has over {MOST_BATCHES:,} batches. "
+                    "Give one pass over the data."
+                )
             yield _split(f"{self.name} batches'", batch)
         if indexed:
             source.on_epoch_end()
+
+
+def _length(source: Any) -> int:
+    """Return the number of batches, which is past the limit if endless and 0 if unknown."""
+    if hasattr(source, "cardinality"):
+        return {-1: MOST_BATCHES + 1, -2: 0}.get(count := int(source.cardinality()), count)
+    if isinstance(source, keras.utils.PyDataset):
+        return MOST_BATCHES + 1 if source.num_batches is None else source.num_batches
+    return operator.length_hint(source)
 
 
 def _checksums(batches: Iterable[Split]) -> list[int]:

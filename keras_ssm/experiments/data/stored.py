@@ -6,7 +6,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-KEYS = ("x_train", "y_train", "x_test", "y_test")
 _PIECE = 1 << 20  # Values that are worked on at once.
 
 

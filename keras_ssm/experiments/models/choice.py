@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import zipfile
-import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,7 +11,7 @@ import keras
 import numpy as np
 
 from keras_ssm.experiments import limits
-from keras_ssm.experiments.data import Data, Split
+from keras_ssm.experiments.data import Data, Split, npz
 from keras_ssm.experiments.models import networks
 
 
@@ -56,9 +55,8 @@ def choose(name: str | None, data: Data, pixels_given: bool) -> Choice:
             raise ValueError(f"{name} has several outputs. Call `keras_ssm.compare` from Python.")
         outputs = keras.ops.convert_to_numpy(outputs)
     else:
-        build = functools.partial(
-            networks.by_name(name), shape, data.classes or data.train.y.shape[1]
-        )
+        units = data.classes or data.train.y.shape[1]
+        build = functools.partial(networks.by_name(name), shape, units)
         model = outputs = None
     if data.classes:
         loss = networks.LOGITS
@@ -67,12 +65,10 @@ def choose(name: str | None, data: Data, pixels_given: bool) -> Choice:
         note = f"The model is {name}, with cross-entropy. The score is the accuracy."
         return Choice(build, data, loss, "accuracy", note)
     y = data.train.y
-    mean, deviation = (
-        y.mean(0, "float64").tolist(),
-        [x or 1.0 for x in y.std(0, "float64").tolist()],
-    )
+    deviation = [x or 1.0 for x in y.std(0, "float64").tolist()]
     if not model:
-        build = functools.partial(_in_units, build, mean, deviation)
+        scale = functools.partial(keras.layers.Rescaling, deviation, y.mean(0, "float64").tolist())
+        build = functools.partial(_in_units, build, scale)
     elif data.origin is not None:
         raise ValueError(
             f"{name} answers in float32, which cannot tell targets near {data.origin.max():g} "
@@ -96,31 +92,24 @@ def _default(shape: tuple[int, ...]) -> str:
     return "lenet" if len(shape) == 3 and min(shape[:2]) >= 12 else "mlp"
 
 
-def _in_units(
-    build: Callable[[], keras.Model], mean: list[float], deviation: list[float]
-) -> keras.Model:
+def _in_units(build: Callable[[], keras.Model], scale: Callable[..., keras.Layer]) -> keras.Model:
     """Return a model that learns standardised targets, and answers in their own units."""
     model = build()
-    scale = keras.layers.Rescaling(deviation, mean, dtype="float32")
-    return keras.Model(model.input, scale(model.output), name=model.name)
+    return keras.Model(model.input, scale(dtype="float32")(model.output), name=model.name)
 
 
 def _for_classes(
     name: str, model: keras.Model, outputs: np.ndarray, data: Data
 ) -> tuple[Data, keras.Loss]:
     """Return the data as a model file numbers the classes, and the loss for what it outputs."""
-    classes, labels = data.classes or 0, data.labels
+    classes, labels = data.classes or 0, np.asarray(data.labels)
     if outputs.shape[1:] == (1,) and classes == 2:
         if getattr(model.layers[-1], "activation", None) is not keras.activations.sigmoid:
             raise ValueError(f"{name} has one output, which needs a sigmoid activation.")
         return data, keras.losses.BinaryCrossentropy()
     if outputs.ndim != 2 or outputs.shape[1] < classes:
         raise ValueError(f"{name} outputs {outputs.shape[1:]}, but there are {classes} classes.")
-    if (
-        labels is not None
-        and labels.dtype.kind == "f"
-        and np.isin(labels, range(len(outputs[0]))).all()
-    ):
+    if labels.dtype.kind == "f" and np.isin(labels, range(outputs.shape[1])).all():
         # It has an output for each label as stored, and may have learnt what they mean.
         stored = labels.astype("int32")
         train, test = (Split(x.x, stored[x.y]) for x in (data.train, data.test))
@@ -132,15 +121,9 @@ def _for_classes(
 def _load(path: str, shape: tuple[int, ...]) -> keras.Model:
     if not Path(path).is_file():
         raise ValueError(f"The model file {path} does not exist.")
-    try:
-        with zipfile.ZipFile(path) as file:
-            limits.memory(path, sum(x.file_size for x in file.infolist()), "Use a smaller model.")
-            if damaged := file.testzip():
-                raise zipfile.BadZipFile(f"{damaged} is damaged")
-            if "config.json" not in file.namelist():
-                raise zipfile.BadZipFile("it lacks config.json")
-    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
-        raise ValueError(f"{path} is not a whole .keras file of Keras 3: {error}.") from error
+    with npz.archive(Path(path), ".keras", "Use a smaller model.") as file:
+        if file.testzip() or "config.json" not in file.namelist():
+            raise zipfile.BadZipFile("it is damaged, or not of Keras 3")
     try:
         model = keras.models.load_model(path, compile=False)
     except (TypeError, KeyError, OSError, ValueError) as error:

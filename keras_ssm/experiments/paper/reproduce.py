@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-import sys
+import math
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -11,23 +11,10 @@ from keras.optimizers.schedules import LearningRateSchedule, PiecewiseConstantDe
 
 from keras_ssm import optimizers
 from keras_ssm.compat import copying
-from keras_ssm.experiments import (
-    curves,
-    data,
-    entrants,
-    limits,
-    models,
-    report,
-    runner,
-    sweeps,
-)
-from keras_ssm.experiments.data.feeds import ArrayFeed
+from keras_ssm.experiments import comparison, data, entrants, limits, models, report, sweeps
 from keras_ssm.experiments.models.networks import LOGITS
 from keras_ssm.experiments.paper import protocols
 from keras_ssm.experiments.paper.protocols import PROTOCOLS, Protocol
-from keras_ssm.experiments.records import Record
-from keras_ssm.experiments.store import Store
-from keras_ssm.experiments.task import Task
 
 # The optimizers that the paper's rate is meant for. Any other starts at its own default.
 _AT_PAPERS_RATE = (optimizers.SGD, optimizers.Momentum, optimizers.NAG, optimizers.SSM)
@@ -103,42 +90,35 @@ def reproduce(
     epochs = limits.count("epochs", protocol.epochs if epochs is None else epochs)
     whole, builder = load(protocol, source), models.by_name(protocol.model)
     used = whole.subset(effort.train_size, effort.test_size)
-    task = Task(
-        lambda: builder(used.train.x.shape[1:], int(used.classes or 0)),
-        ArrayFeed(used, protocol.batch_size),
-        LOGITS,
-        "accuracy",
-        epochs,
-        effort.mixed_precision,
-    )
-    out.mkdir(parents=True, exist_ok=True)
-    print(*task.data.notes, sep="\n", file=sys.stderr)
-    store, field = Store(out / "runs"), contestants(protocol, epochs, task.data.steps, chosen)
-    groups: dict[str, list[Record]] = {label: [] for label in field}
-    for seed in range(seeds):
-        for label, optimizer in field.items():
-            groups[label].append(runner.run(task, label, optimizer, seed, store))
-
     sizes = (len(used.train), len(used.test))
     shortened = epochs < protocol.epochs or sizes != (len(whole.train), len(whole.test))
     title = (
         f"{name}{', SHORTENED' if shortened else ''}: {epochs} of {protocol.epochs} epochs, "
-        f"{sizes[0]:,} training and {sizes[1]:,} test images of {used.name}, seeds: {seeds}"
+        f"{sizes[0]:,} training and {sizes[1]:,} test images of {used.name}"
+    )
+    result = comparison.compare(
+        lambda: builder(used.train.x.shape[1:], int(used.classes or 0)),
+        dataclasses.replace(used, name=title),
+        loss=LOGITS,
+        metric="accuracy",
+        optimizers=contestants(protocol, epochs, math.ceil(sizes[0] / protocol.batch_size), chosen),
+        epochs=epochs,
+        batch_size=protocol.batch_size,
+        seeds=seeds,
+        mixed_precision=effort.mixed_precision,
+        out=out,
     )
     rows = []
-    for label, runs in groups.items():
+    for label, runs in result.runs.items():
         row = {"optimizer": label}
         for figure in protocol.figures_at(epochs):
             measured = sweeps.show(list(map(figure.measure, runs)), True, ".2f", 100)
             paper = f" [paper: {figure.paper[label]}]" if label in figure.paper else ""
             row[_unique(figure.title, row)] = measured + paper
         rows.append(row | {"failed": f"{sum(record.failed for record in runs)} of {seeds}"})
-    all_runs = [record for runs in groups.values() for record in runs]
-    report.write_csv(out / "curves.csv", curves.rows(all_runs))
     report.write_csv(out / "summary.csv", rows)
-    curves.figure(groups, title, "test accuracy").savefig(out / "curves.png", dpi=100)
     note = "Accuracy in percent: median and range. The paper's figures are for its full protocol."
-    return f"{title}\n\n{report.table(rows)}\n\n{note}"
+    return f"{title}, seeds: {seeds}\n\n{report.table(rows)}\n\n{note}"
 
 
 def _unique(title: str, taken: dict[str, str]) -> str:
