@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING, Any
 
 from keras_ssm import rules
 from keras_ssm.callbacks import StuckSwitchWarning, SwitchMonitor, SwitchReport
-from keras_ssm.compat import callback_patches, wrapper_patches  # noqa: F401
 from keras_ssm.engine import Composed, FreshStateWarning
 from keras_ssm.optimizers import (
     NAG,

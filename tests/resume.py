@@ -15,9 +15,9 @@ def names_for(way):
     return CONTRACT if way == "keras" else EVERY_WAY
 
 
-def compiled(name):
+def compiled(name, rate=None):
     """Return a model whose optimizer has every kind of state."""
-    optimizer = make(name, weight_decay=0.5, use_ema=True, gradient_accumulation_steps=3)
+    optimizer = make(name, rate, weight_decay=0.5, use_ema=True, gradient_accumulation_steps=3)
     model = network(optimizer)
     optimizer.exclude_from_weight_decay([model.get_layer("out").kernel], ["bias"])
     return model

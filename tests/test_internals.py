@@ -6,10 +6,22 @@ import re
 import keras
 import numpy as np
 import pytest
-from support import ROOT, assert_close, draw, numpy, on, tensors, variables_of
+from support import (
+    ROOT,
+    assert_close,
+    draw,
+    fit,
+    multi,
+    needs_multi,
+    network,
+    numpy,
+    on,
+    tensors,
+    variables_of,
+)
 
 import keras_ssm
-from keras_ssm.compat import internals
+from keras_ssm.compat import hooks, internals
 
 
 def test_apply_hands_filtered_and_unscaled_gradients_to_the_hook(recwarn):
@@ -57,14 +69,6 @@ def test_stateless_scope_and_detached_variables():
     assert not internals.is_detached(variable)
 
 
-def test_wrappers_around_other_optimizers_keep_plain_attributes():
-    inner = keras.optimizers.SGD(momentum=0.5)
-    wrapper = keras.optimizers.LossScaleOptimizer(inner)
-    assert not hasattr(wrapper, "momentum")
-    wrapper.momentum = 0.25
-    assert (wrapper.momentum, inner.momentum) == (0.25, 0.5)
-
-
 @on("tensorflow")
 def test_checkpoint_has_our_names(tmp_path):
     import tensorflow as tf
@@ -76,10 +80,33 @@ def test_checkpoint_has_our_names(tmp_path):
     assert names == {"manifest", "iteration", "learning_rate", "momentum", "0..velocity"}
 
 
-def test_swap_ema_weights_has_the_methods_that_are_patched():
+def test_swap_ema_weights_has_the_methods_that_are_replaced():
     for name in (*internals.EMA_SWAPS, *internals.EMA_FINALIZERS):
         method = getattr(keras.callbacks.SwapEMAWeights, name)
         assert list(inspect.signature(method).parameters) == ["self", "optimizer"]
+
+
+def test_a_name_that_keras_lacks_gets_no_hook_and_stops_no_training(monkeypatch):
+    class Renamed:
+        pass
+
+    hooks._hook(Renamed, "set_model", print)
+    assert not hasattr(Renamed, "set_model")
+    monkeypatch.setattr(internals, "EMA_SWAPS", ("_renamed",))
+    model = network(keras_ssm.SGD(use_ema=True), run_eagerly=True)
+    fit(model, 1, callbacks=[keras.callbacks.SwapEMAWeights(swap_on_epoch=True)])
+    assert numpy(model.optimizer.iterations) == 4
+
+
+@needs_multi
+def test_multi_optimizer_keeps_its_optimizers_where_they_are_looked_for():
+    first, second = keras.optimizers.SGD(), keras.optimizers.Adam()
+    mapping = keras.optimizers.OptimizerMap(second, {"x": first})
+    assert internals.mapped(keras.optimizers.MultiOptimizer(mapping)) == [first, second]
+    by_function = multi(first)
+    assert internals.mapped(by_function) == []
+    by_function.build(variables_of([np.ones(2)]))
+    assert internals.mapped(by_function) == [first]
 
 
 @on("torch")

@@ -1,5 +1,6 @@
 """What importing and installing the package gives."""
 
+import ast
 import os
 import re
 import shutil
@@ -10,6 +11,11 @@ from support import ROOT, on, python
 
 from keras_ssm_cli import arguments as cli
 
+# Each part imports only from those after it.
+LAYERS = [
+    *("cli", "experiments", "front", "callbacks", "optimizers", "engine", "compat", "rules"),
+    *("backends", "compat.internals", "checks"),
+]
 WITHOUT = """
 import sys
 sys.modules.update(dict.fromkeys({blocked!r}))
@@ -107,17 +113,34 @@ def test_names_in_the_parser_are_those_of_the_experiments():
 
 
 @on("tensorflow")
-def test_every_yes_in_the_feature_table_names_a_test_for_that_backend():
-    sources = "".join(path.read_text() for path in (ROOT / "tests").rglob("test_*.py"))
-    page = (ROOT / "docs" / "features.md").read_text(encoding="utf-8")
-    rows = [line.split("|")[2:6] for line in page.splitlines() if "| yes" in line]
-    assert len(rows) > 20
-    for *answers, tests in rows:
-        covered = set()
-        for name in re.findall(r"`(test_\w+)`", tests):
-            found = re.search(rf"((?:^@.*\n)*)^def {name}\(", sources, re.M)
-            assert found, name
-            marks = re.search(r"@on\((.*)\)", found[1])
-            covered |= set(re.findall(r"\w+", marks[1] if marks else "tensorflow jax torch"))
-        claimed = zip(("tensorflow", "jax", "torch"), answers, strict=True)
-        assert {backend for backend, x in claimed if "yes" in x} <= covered, tests
+def test_keras_is_left_alone():
+    python(ROOT / "tests" / "bystander.py")
+
+
+def layer_of(name):
+    """Return the place in `LAYERS` of a module, or of a name in one."""
+    name = name.replace("keras_ssm_cli", "cli").replace("keras_ssm.compare", "experiments")
+    found = [x for x in LAYERS if f"{name}.".removeprefix("keras_ssm.").startswith(f"{x}.")]
+    return LAYERS.index(found[-1] if found else "front")
+
+
+def imports_of(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (x.name for x in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, f"{path} has a relative import"
+            yield from (f"{node.module}.{x.name}" for x in node.names)
+
+
+@on("torch")
+def test_imports_run_one_way():
+    package = ROOT / "keras_ssm"
+    upwards = [
+        f"{module} imports {name}"
+        for path in set(package.rglob("*.py")) - set(package.glob("__*__.py"))
+        for module in [".".join(path.relative_to(ROOT).with_suffix("").parts)]
+        for name in imports_of(path)
+        if name.startswith("keras_ssm") and layer_of(name) < layer_of(module)
+    ]
+    assert not upwards

@@ -13,7 +13,8 @@ from keras_ssm import checks
 from keras_ssm.backends import is_trained, path_of, storage
 from keras_ssm.callbacks.probe import Counts, Probe
 from keras_ssm.callbacks.report import SwitchReport
-from keras_ssm.compat.patching import unwrap
+from keras_ssm.compat.hooks import FirstCallback
+from keras_ssm.compat.wrappers import unwrap
 from keras_ssm.engine import Composed
 from keras_ssm.rules import Form, SteeredLead
 from keras_ssm.rules.gain import Steering
@@ -32,7 +33,7 @@ class StuckSwitchWarning(UserWarning):
     """The switch kept or dropped nearly all momentum for a whole epoch."""
 
 
-class SwitchMonitor(keras.callbacks.Callback):
+class SwitchMonitor(FirstCallback):
     """Adds `momentum_dropped`, the share of coordinates that lost their momentum, to the logs.
 
     For `EigenSSM` it adds `median_gain`, and reports the gain of each weight.

@@ -1,5 +1,4 @@
 """All that leans on the insides of Keras, TensorFlow or torch.
 
-`internals` has every private name. The `*_patches` modules change Keras's classes when they are
-imported. Around optimizers that are not ours, each patch does what Keras does.
+`internals` has every private name, and `hooks` every change to one of Keras's classes.
 """

@@ -5,7 +5,7 @@ from typing import Any
 import keras
 
 from keras_ssm.compat import internals
-from keras_ssm.compat.patching import unwrap
+from keras_ssm.compat.wrappers import unwrap
 
 
 def parts(optimizer: keras.Optimizer) -> list[keras.Optimizer]:

@@ -35,6 +35,14 @@ def decay_exclusions(optimizer: keras.Optimizer) -> tuple[set[Any], re.Pattern[s
     return variables, getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
 
 
+def mapped(multi: keras.Optimizer) -> list[keras.Optimizer]:
+    """Return the optimizers that a `MultiOptimizer` knows of, even while it is being made."""
+    known, mapping = vars(multi).get("_inner_optimizers", ()), vars(multi).get("_optimizer_map")
+    values = mapping.values() if hasattr(mapping, "values") else ()
+    found = (*known, *values, getattr(mapping, "default_optimizer", None))
+    return list({id(x): x for x in found if x is not None}.values())
+
+
 def refuse_tf_keras(attribute: str) -> None:
     """Raise if `attribute` is the first that Keras 2's `compile` asks an optimizer for."""
     if attribute == "_weights":

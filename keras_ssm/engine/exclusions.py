@@ -1,7 +1,6 @@
 """Weight-decay exclusions in a form that can be saved. Keras keeps them by object identity."""
 
 import dataclasses
-import warnings
 import zlib
 from collections.abc import Sequence
 
@@ -25,15 +24,17 @@ class Exclusions:
         return bool(self.names or self.paths)
 
     def resolve(
-        self, trained: Sequence[Variable], given: Sequence[Variable], of_model: Sequence[Variable]
+        self, trained: list[Variable], given: list[Variable], of_models: list[list[Variable]]
     ) -> list[Variable]:
-        """Return the excluded weights.
+        """Return the excluded weights, or raise `LookupError`.
 
         Args:
             trained: The optimizer's weights.
             given: The user's own list, if it is still known.
-            of_model: All weights of the optimizer's model, frozen ones too, if it has one.
+            of_models: All weights of each model that holds the optimizer, frozen ones too.
         """
+        own = set(map(id, trained))
+        of_model = next((x for x in of_models if own & set(map(id, x))), [])
         weights = list({id(x): x for x in (*of_model, *trained)}.values())
         same = [x for x in (weights, trained) if _checksum(x) == self.shapes_checksum]
         if given:
@@ -41,7 +42,7 @@ class Exclusions:
         elif same:
             excluded = [same[0][i] for i in self.indices]
         else:
-            excluded = [x for path in self.paths for x in _find(path, weights, bool(of_model))]
+            excluded = [_find(path, weights) for path in self.paths]
         ids = set(map(id, excluded))
         self.indices = [i for i, weight in enumerate(weights) if id(weight) in ids]
         self.shapes_checksum = _checksum(weights)
@@ -52,19 +53,15 @@ def _checksum(weights: Sequence[Variable]) -> int:
     return zlib.crc32(repr([tuple(weight.shape) for weight in weights]).encode())
 
 
-def _find(path: str, weights: Sequence[Variable], in_model: bool) -> list[Variable]:
+def _find(path: str, weights: Sequence[Variable]) -> Variable:
     # Whether a path starts with the model's name depends on how the model was built.
     own = [(path_of(weight), weight) for weight in weights]
     matches = [x for other, x in own if other == path] or [
         x for other, x in own if other.endswith(f"/{path}") or path.endswith(f"/{other}")
     ]
-    if len(matches) == 1:
-        return matches
-    message = (
-        f"The weight '{path}' is excluded from weight decay, but {len(matches)} weights have that "
-        "path. Call `exclude_from_weight_decay` again, on a new optimizer."
-    )
-    if not in_model:
-        raise ValueError(message)
-    warnings.warn(message, stacklevel=2)  # This may be `load_model`, which must not fail.
-    return []
+    if len(matches) != 1:
+        raise LookupError(
+            f"The weight '{path}' is excluded from weight decay, but {len(matches)} weights have "
+            "that path. Call `exclude_from_weight_decay` again, on a new optimizer."
+        )
+    return matches[0]

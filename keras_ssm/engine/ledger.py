@@ -5,6 +5,7 @@ State is taken whole or not at all, and what does not fit never keeps a model's 
 
 import dataclasses
 import warnings
+import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,9 +14,9 @@ import numpy as np
 
 from keras_ssm.backends import Variable, is_trained, storage
 from keras_ssm.backends.base.form import Form
+from keras_ssm.compat import models
 from keras_ssm.engine import origin, upgrade
 from keras_ssm.engine.origin import SOURCE, Settings
-from keras_ssm.engine.owner import Owner
 from keras_ssm.engine.saved import FORMAT, MODEL, UNBUILT, Saved
 from keras_ssm.rules import Slot
 from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE, Formula
@@ -37,14 +38,13 @@ class Ledger:
     """
 
     def __init__(
-        self, name: str, formula: Formula, scalars: dict[str, keras.Variable], given: Settings
+        self, optimizer: Any, formula: Formula, scalars: dict[str, Variable], given: Settings
     ) -> None:
         self.scalars = scalars
         self.given: Settings = origin.described(given)
-        self.owner = Owner()
         self.from_config = False
         self.later: int | None = None
-        self._name, self._formula = name, formula
+        self._optimizer, self._name, self._formula = weakref.ref(optimizer), optimizer.name, formula
         self._run: list[Settings] = []  # The entries of the run that it continues.
         self._weights: Sequence[Variable] | None = None
         self._slots: dict[str, tuple[keras.Variable, Slot]] = {}
@@ -95,7 +95,7 @@ class Ledger:
         fields = {
             "given": self._own_run(),
             "current": self.given | origin.described(current | rate),
-            "places": self.owner.places(self._weights or ()),
+            "places": self._places(),
         }
         if self.later:
             return Saved(self.later, {}, fields)
@@ -104,6 +104,16 @@ class Ledger:
             return Saved(waiting.version, self.entries(), fields)
         marker = {UNBUILT: np.array(1)} if self._weights is None else {}
         return Saved(FORMAT, self.variables() | marker, fields)
+
+    def _places(self) -> list[list[int]]:
+        """Return where the weights stand among all of each model that holds the optimizer."""
+        found = []
+        for model in models.holders(self._optimizer()):
+            index = {id(weight): i for i, weight in enumerate(model.weights)}
+            places = [index.get(id(weight), -1) for weight in self._weights or ()]
+            if max(places, default=0) >= 0:
+                found.append(places)
+        return found
 
     def _own_run(self) -> list[Settings]:
         marked = self.from_config and self._run
@@ -167,7 +177,9 @@ class Ledger:
             return state
         forms = [Form.of(weight) for weight in self._weights or ()]
         arrays = upgrade.upgraded(dict(state.arrays), self._formula, forms)
-        return dataclasses.replace(state, version=FORMAT, arrays={**arrays, **state.scalars})
+        new = {k: x for k, x in self._slots.items() if k.startswith(MODEL)}
+        starts = {name: slot.first_value(variable.dtype) for name, (variable, slot) in new.items()}
+        return dataclasses.replace(state, version=FORMAT, arrays=starts | arrays | state.scalars)
 
     def _fill(self, state: Saved, variables: Mapping[str, keras.Variable]) -> None:
         for name, variable in variables.items():
@@ -221,11 +233,14 @@ class Ledger:
         theirs = {name: array for name, array in state.arrays.items() if "." in name}
         ours = {name: variable for name, (variable, _) in self._slots.items()}
         names = [[x.split(".", 1) for x in y if not x.startswith(MODEL)] for y in (theirs, ours)]
-        places = _places(state), self.owner.places(self._weights or ())
+        places = _places(state), self._places()
         counts = [len(x[0]) for x in places] if all(places) else [len(dict(x)) for x in names]
         if counts[0] != counts[1] and (all(counts) or all(places)):
             return f"it covers {counts[0]} trainable weights, not {counts[1]}"
-        if all(places) and not any(x in places[1] for x in places[0]):
+        # Format 3 may have the places in a larger model, which shared the optimizer.
+        size = max((len(x.weights) for x in models.holders(self._optimizer())), default=0)
+        possible = [x for x in places[0] if 0 <= max(x, default=0) < size]
+        if possible and places[1] and not any(x in places[1] for x in possible):
             return "it belongs to other weights of the model, since other layers were trainable"
         kinds = [sorted({kind for _, kind in x}) for x in names]
         if kinds[0] != kinds[1]:

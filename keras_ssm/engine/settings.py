@@ -9,7 +9,7 @@ import keras
 
 from keras_ssm import checks
 from keras_ssm.backends import Tensor
-from keras_ssm.compat import internals
+from keras_ssm.compat import hooks, internals
 from keras_ssm.engine.ledger import Ledger, number
 from keras_ssm.rules.base import Rule, Schedule
 from keras_ssm.rules.formula import Formula
@@ -29,11 +29,6 @@ _OF_SOME = (
 )
 
 
-def is_setting(name: str) -> bool:
-    """Whether some optimizer of ours or of Keras has a setting of this name."""
-    return name in _FIXED or name in _FIXED_ONCE_BUILT or name in _OF_SOME
-
-
 def _checked_rate(rate: Any) -> Any:
     if callable(rate):
         return rate
@@ -51,6 +46,7 @@ class WithSettings(internals.Optimizer):
         self, learning_rate: Rate, formula: Formula, lazy: bool, jit_compile: bool, **kwargs: Any
     ) -> None:
         formula.check()
+        hooks.install()
         super().__init__(_checked_rate(learning_rate), **checks.base_arguments(kwargs))
         self.lazy = checks.flag("lazy", lazy)
         self.jit_compile = checks.flag("jit_compile", jit_compile)
@@ -65,12 +61,16 @@ class WithSettings(internals.Optimizer):
                 if not isinstance(given[name], Schedule):
                     start = keras.initializers.Constant(given[name])
                     scalars[name] = self.add_variable((), start, keras.config.floatx(), name=name)
-        self._ledger = Ledger(self.name, formula, scalars, given)
+        self._ledger = Ledger(self, formula, scalars, given)
         self._formula = formula
 
     def has_setting(self, name: str) -> bool:
         """Whether `name` is a setting of this optimizer's rules."""
         return self._rule_with(name) is not None or name in self._choices
+
+    def answers_for(self, name: str) -> bool:
+        """Whether `name` is a setting of this or some other optimizer, and so not a wrapper's."""
+        return name in (*_FIXED, *_FIXED_ONCE_BUILT, *_OF_SOME) or self.has_setting(name)
 
     def __getattr__(self, name: str) -> Any:
         internals.refuse_tf_keras(name)

@@ -12,8 +12,8 @@ import numpy as np
 
 from keras_ssm import checks
 from keras_ssm.backends import Variable, path_of, storage
+from keras_ssm.compat import models
 from keras_ssm.engine.exclusions import Exclusions
-from keras_ssm.engine.owner import Owner
 from keras_ssm.engine.saved import FORMAT, UNBUILT, Saved
 from keras_ssm.engine.settings import Rate
 from keras_ssm.engine.slots import WithSlots
@@ -33,15 +33,12 @@ class WithState(WithSlots):
         self._excluded: Callable[[], list[Variable]] = list
         self._loaded_early = False
         self._has_stepped = False
-
-    def belong_to(self, owner: Owner) -> None:
-        """Learn which model holds this optimizer. Keras does not tell."""
-        self._ledger.owner = owner
+        self._lost_exclusion: str | None = None
 
     def _allows_xla(self) -> bool:
-        owner = self._ledger.owner
-        eager = getattr(owner.model, "run_eagerly", False)
-        return self.jit_compile and not (owner.forbids_xla or eager)
+        """Whether the update may be an XLA function of its own. Only TensorFlow has the choice."""
+        holders = models.holders(self) if keras.config.backend() == "tensorflow" else ()
+        return self.jit_compile and not any(x.run_eagerly or models.forbids_xla(x) for x in holders)
 
     def exclude_from_weight_decay(
         self, var_list: Sequence[Variable] | None = None, var_names: Sequence[str] | None = None
@@ -64,19 +61,13 @@ class WithState(WithSlots):
         weights = list(variables)
         with storage.creating():
             if self._exclusions and weights:
-                everything = self._ledger.owner.weights
-                excluded = self._exclusions.resolve(weights, self._excluded(), everything)
+                of_models = [model.weights for model in models.holders(self)]
+                try:
+                    excluded = self._exclusions.resolve(weights, self._excluded(), of_models)
+                except LookupError as error:  # This may be `load_model`, which must not fail.
+                    excluded, self._lost_exclusion = [], str(error)
                 super().exclude_from_weight_decay(excluded, self._exclusions.names)
             self._ledger.add_slots(weights, self._build_slots(weights))
-
-    def _build_for_owner(self) -> None:
-        """Build now, for state that cannot wait."""
-        if self.built and not self._built_on():
-            # Keras's loader of legacy .h5 files builds the optimizer on an empty list.
-            self.built = False
-        model = self._ledger.owner.model
-        if getattr(model, "optimizer", None) is self and (weights := self._ledger.owner.to_train()):
-            self.build(weights)
 
     # Saving and loading
 
@@ -84,7 +75,7 @@ class WithState(WithSlots):
         config = super().get_config()
         if self._exclusions:
             config["weight_decay_exclusions"] = dataclasses.asdict(self._exclusions)
-        if self._ledger.owner.forbids_xla or not self.jit_compile:
+        if not self.jit_compile or any(map(models.forbids_xla, models.holders(self))):
             config["jit_compile"] = False
         return config
 
@@ -122,12 +113,16 @@ class WithState(WithSlots):
                 f"The saved state of optimizer '{self.name}' has format {later}, which needs a "
                 "later keras_ssm. Upgrade, or load the weights and then compile a new optimizer."
             )
+        if self._lost_exclusion and self.weight_decay:
+            raise ValueError(self._lost_exclusion)
         if not self._has_stepped:
             self._has_stepped = True
 
     def set_weights(self, weights: Sequence[np.ndarray]) -> None:
         """Set all of `self.variables`."""
-        self._build_for_owner()
+        if self.built and not self._built_on():
+            self.built = False  # Keras's loader of legacy .h5 builds it on an empty list.
+        models.build_for_model(self)
         self._ledger.load_list(weights)
 
     @functools.cached_property
@@ -138,7 +133,7 @@ class WithState(WithSlots):
             manifest = json.loads(text)
             known = manifest["version"] <= FORMAT
             if known and UNBUILT not in manifest["shapes"]:
-                self._build_for_owner()
+                models.build_for_model(self)
             arrays, claim = self._read_checkpoint(manifest["shapes"] if known else ())
             self._load(Saved(manifest["version"], arrays, manifest.get("origin"), claim))
 

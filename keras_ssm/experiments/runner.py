@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_ssm.compat import copying
-from keras_ssm.compat.patching import unwrap
+from keras_ssm.compat.wrappers import unwrap
 from keras_ssm.experiments import entrants, records, settings, sweeps, watchers
 from keras_ssm.experiments.data.feeds import Feed, StreamFeed
 from keras_ssm.experiments.records import Record

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from keras_ssm.compat import copying
-from keras_ssm.compat.patching import unwrap
+from keras_ssm.compat.wrappers import unwrap
 from keras_ssm.experiments import records
 from keras_ssm.experiments.data.feeds import SAMPLE
 from keras_ssm.experiments.task import Compiled, Task, tensors

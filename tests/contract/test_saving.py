@@ -224,6 +224,58 @@ def test_wrong_lists_are_refused():
     assert_same(snapshot(optimizer.variables), values)
 
 
+@pytest.mark.parametrize("stepped", [False, True])
+def test_later_format_loads_the_weights_and_refuses_to_train(stepped, tmp_path):
+    source, path = trained(keras_ssm.SSM()), tmp_path / "x.weights.h5"
+    source.save_weights(path)
+    with h5py.File(path, "r+") as file:
+        file["optimizer/vars/format"][()] = 99
+    model = (trained if stepped else network)(keras_ssm.SSM(1e-3))
+    if not stepped:
+        model.load_weights(path)
+        model.save_weights(path)
+        model.load_weights(path)
+    with pytest.raises(ValueError, match="format 99, which needs a later keras_ssm"):
+        model.load_weights(path) if stepped else fit(model, 1)
+    assert_same(model.get_weights(), source.get_weights())
+    model.compile(keras_ssm.SSM(), "mse")
+    fit(model, 1)
+
+
+def test_exclusion_that_finds_no_weight_refuses_to_train(tmp_path):
+    other = keras.Sequential([keras.Input((4,)), keras.layers.Dense(2, name="other")])
+    other.compile(keras_ssm.SGD.from_config(compiled("SGD").optimizer.get_config()), "mse")
+    other.optimizer.build(other.trainable_variables)
+    other.save(tmp_path / "x.keras")
+    loaded = keras.models.load_model(tmp_path / "x.keras")
+    with pytest.raises(ValueError, match="out/kernel' is excluded from weight decay, but 0"):
+        fit(loaded, 1)
+    assert_same(loaded.get_weights(), other.get_weights())
+
+
+@pytest.mark.skipif(KERAS < (3, 15), reason="the file is of a later Keras")
+@pytest.mark.parametrize(("number", "name"), [(1, "Adam")])
+def test_run_from_an_early_file_resumes_in_the_script_that_began_it(number, name, tmp_path):
+    source = keras.models.load_model(GOLDEN / f"format-{number}" / f"{name}.keras")
+    first = source.optimizer.get_config()["learning_rate"]
+    source.optimizer.learning_rate = first / 8
+    fit(source, 1)
+    source.save_weights(tmp_path / "x.weights.h5")
+
+    def rerun(rate):
+        model = compiled(name, rate)
+        model.load_weights(tmp_path / "x.weights.h5")
+        model.optimizer.build(model.trainable_variables)
+        return model
+
+    with starts_afresh(None):
+        assert_same(state(rerun(first)), state(source))
+    with pytest.warns(UserWarning, match="too old to tell"):  # It may have been lowered before.
+        assert_same(state(rerun(2 * first)), state(source))
+    with starts_afresh("learning_rate"):
+        assert snapshot([rerun(first / 2).optimizer.iterations]) == [0]
+
+
 def test_state_survives_being_saved_again_before_the_first_step(tmp_path):
     source, middle, target = trained(make("Adam")), network(make("Adam")), trained(make("Adam"))
     fit(source, 1)

@@ -1,5 +1,7 @@
 """A model's weights always load, and optimizer state that no longer fits starts afresh."""
 
+import json
+
 import keras
 import numpy as np
 import pytest
@@ -18,16 +20,18 @@ from support import (
     snapshot,
     starts_afresh,
     trained,
+    variables_of,
 )
 
 import keras_ssm
 from keras_ssm import SSM
 
+PolynomialDecay = keras.optimizers.schedules.PolynomialDecay
 WAYS = ["weights"] + ["checkpoint"] * (BACKEND == "tensorflow")
 
 
 def decaying(steps=4):
-    return keras.optimizers.schedules.PolynomialDecay(0.05, steps, 0.0)
+    return PolynomialDecay(0.05, steps, 0.0)
 
 
 @pytest.fixture
@@ -108,6 +112,97 @@ def test_resume_keeps_a_lowered_rate_through_a_chain_of_files(way, transfer, tmp
         fit(source, 1), fit(target, 1)
     assert numpy(target.optimizer.learning_rate) == np.float32(0.01)
     assert_same(state(target), state(source))
+
+
+@pytest.mark.parametrize("rate", [1e-3, 1e-4])
+def test_rate_that_only_a_config_had_does_not_name_the_run(rate, transfer, tmp_path):
+    source, target = trained(keras_ssm.Adam(1e-3)), network(keras_ssm.Adam(rate))
+    source.optimizer.learning_rate = 1e-4
+    middle, again = reloaded(source, tmp_path), reloaded(source, tmp_path)
+    middle.optimizer.learning_rate = 1e-6
+    with starts_afresh(None if rate == 1e-3 else "learning_rate=0.001, not 0.0001"):
+        transfer(middle, target)
+        transfer(middle, again)
+    rates = [x.optimizer.get_config()["learning_rate"] for x in (target, again)]
+    assert rates == [1e-6 if rate == 1e-3 else 1e-4, 1e-6]
+
+
+class Constant(keras.optimizers.schedules.LearningRateSchedule):
+    def __init__(self, config):
+        self.config = config
+
+    def __call__(self, step):
+        return 0.01
+
+    def get_config(self):
+        return self.config()
+
+
+ALIKE = {
+    "none": lambda _: Constant(lambda: None),
+    "failing": lambda _: Constant(lambda: 1 / 0),
+    "objects": lambda _: Constant(lambda: {(1, 2): object(), "f": abs, "s": {1}, "n": np.nan}),
+    "arrays": lambda i: Constant(lambda: {"x": (np.array, tuple)[i]([0.1, 2])}),
+    "nested": lambda i: Constant(lambda: {"x": PolynomialDecay(0.1, 4, name="ab"[i])}),
+    "name": lambda i: PolynomialDecay(0.1, 4, name="ab"[i]),
+    "rounding": lambda i: PolynomialDecay((0.01, float(np.float32(0.1) ** 2))[i], (4, 4.0)[i]),
+    "variable": lambda i: PolynomialDecay((0.05, SSM().learning_rate)[i], 4),
+}
+
+
+@on("torch", "jax")
+@pytest.mark.parametrize("case", ALIKE)
+def test_schedules_that_are_alike_resume(case):
+    weights, store = variables_of(draw(0)[0]), {}
+    source, target = (keras_ssm.Momentum(ALIKE[case](i)) for i in range(2))
+    source.apply(weights, weights)
+    source.save_own_variables(store)
+    with starts_afresh(None):
+        target.load_own_variables(store)
+        target.build(weights)
+    assert_same(snapshot(target.variables), snapshot(source.variables))
+
+
+def test_schedule_of_format_3_is_recognized():
+    """That format has nested values as Keras serializes them."""
+    config = {"x": (0.1, decaying()), "y": np.ones(2), "f": decaying}
+    optimizer = keras_ssm.SGD(Constant(lambda: config))
+    given = {"learning_rate": {"class": "Constant"} | keras.saving.serialize_keras_object(config)}
+    origin = json.dumps({"given": [given], "current": given, "places": None}).encode()
+    with starts_afresh(None):
+        optimizer.load_own_variables(
+            {"format": 3, "iteration": 7, "origin": np.frombuffer(origin, "uint8")}
+        )
+    assert numpy(optimizer.iterations) == 7
+
+
+def test_schedule_may_start_from_the_rate_that_it_replaces():
+    models = [network(kind(0.05)) for kind in (keras_ssm.SGD, keras.optimizers.SGD)]
+    for model in models:
+        model.optimizer.learning_rate = PolynomialDecay(model.optimizer.learning_rate, 4)
+        fit(model, 1)
+    assert_close(*(x.get_weights() for x in models))
+
+
+@pytest.mark.parametrize("sharing", ["attribute", "compile"])
+def test_optimizer_that_two_models_hold_resumes(sharing, transfer, tmp_path):
+    source, target = network(SSM()), network(SSM())
+    larger = keras.Sequential([keras.Input((3,)), keras.layers.Dense(4), source])
+    if sharing == "attribute":
+        larger.d_optimizer = source.optimizer
+    else:
+        larger.compile(source.optimizer, "mse")
+    fit(source, 1)
+    with starts_afresh(None):
+        transfer(source, target)
+        target.optimizer.build(target.trainable_variables)
+        assert_same(state(target), state(source))
+        assert_same(state(reloaded(source, tmp_path)), state(source))
+        store = {}  # Format 3 had the places in the model that came last.
+        source.optimizer.save_own_variables(store)
+        origin = json.loads(store["origin"].tobytes()) | {"places": [2, 3, 4, 5]}
+        store["origin"] = np.frombuffer(json.dumps(origin).encode(), "uint8")
+        target.optimizer.load_own_variables(store)
 
 
 def test_resume_continues_its_schedule_also_with_new_clipping(transfer):
@@ -229,3 +324,19 @@ def test_checkpoint_survives_being_written_again_before_the_first_step(transfer)
     transfer(source, middle, "checkpoint")
     transfer(middle, target, "checkpoint")
     assert_same(state(target), state(source))
+
+
+@on("tensorflow")
+def test_checkpoint_of_a_custom_loop_waits_for_the_weights(tmp_path):
+    import tensorflow as tf
+
+    weights, path = variables_of(draw(0)[0]), str(tmp_path / "x")
+    source, middle, target = (keras_ssm.Adam() for _ in range(3))
+    source.apply(weights, weights)
+    for saver, loader in ((source, middle), (middle, target)):
+        tf.train.Checkpoint(optimizer=saver).write(path)
+        checkpoint = tf.train.Checkpoint(optimizer=loader)
+        status = checkpoint.read(path)
+    target.build(weights)
+    status.assert_consumed()
+    assert_same(snapshot(target.variables), snapshot(source.variables))

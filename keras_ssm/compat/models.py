@@ -1,0 +1,38 @@
+"""The models that hold an optimizer. Keras hands it only their trainable weights."""
+
+import weakref
+
+import keras
+
+from keras_ssm.compat import wrappers
+
+# By `id`, since a user's class may define `__eq__`.
+holding = weakref.WeakValueDictionary[int, keras.Model]()
+without_xla = weakref.WeakValueDictionary[int, keras.Model]()
+
+
+def holders(optimizer: keras.Optimizer) -> list[keras.Model]:
+    """Return the models with an attribute that is this optimizer, or wraps it."""
+    return [
+        model
+        for reference in holding.valuerefs()
+        if (model := reference()) is not None
+        and any(
+            inner is optimizer
+            for value in list(vars(model).values())
+            if isinstance(value, keras.Optimizer)
+            for inner in wrappers.within(value)
+        )
+    ]
+
+
+def forbids_xla(model: keras.Model) -> bool:
+    """Whether the user gave the model `jit_compile=False`."""
+    return id(model) in without_xla
+
+
+def build_for_model(optimizer: keras.Optimizer) -> None:
+    """Build an optimizer as `fit` would, if it is that of exactly one built model."""
+    compiled = [x for x in holders(optimizer) if getattr(x, "optimizer", None) is optimizer]
+    if len(compiled) == 1 and compiled[0].built and (weights := compiled[0].trainable_variables):
+        optimizer.build(weights)
