@@ -35,7 +35,7 @@ def install() -> None:
     for kind in (LossScale, *MULTI):
         _hook(kind, "__setattr__", _set_on_wrapper)
     LossScale.__getattr__ = _get_from_wrapper
-    _hook(keras.callbacks.CallbackList, "__init__", _order_callbacks)
+    _hook(keras.callbacks.CallbackList, "set_model", _arrange_callbacks)
     _hook(keras.callbacks.SwapEMAWeights, "set_model", _swap_exactly)
 
 
@@ -119,10 +119,22 @@ def _get_from_wrapper(wrapper: keras.Optimizer, name: str) -> Any:
 # Callbacks
 
 
-def _order_callbacks(original: Method, container: Any, /, *args: Any, **kwargs: Any) -> None:
-    original(*args, **kwargs)
-    if any(isinstance(x, FirstCallback) for x in getattr(container, "callbacks", ())):
+class _LoadCheck(keras.callbacks.Callback):
+    """Raises ahead of the step. On JAX, an error inside it would cost the model its weights."""
+
+    def on_epoch_begin(self, epoch: int, logs: Any = None) -> None:
+        for optimizer in models.held_by(self.model):
+            if isinstance(optimizer, internals.Optimizer):
+                optimizer.check_loaded()
+
+
+def _arrange_callbacks(original: Method, container: Any, model: keras.Model) -> None:
+    if id(model) in models.holding and any(map(ours, models.held_by(model))):
+        callbacks = [x for x in container.callbacks if not isinstance(x, _LoadCheck)]
+        container.callbacks = [*callbacks, _LoadCheck()]
+    if any(isinstance(x, FirstCallback) for x in container.callbacks):
         container.callbacks.sort(key=lambda x: not isinstance(x, FirstCallback))
+    original(model)
 
 
 def _swap_exactly(original: Method, callback: Any, model: keras.Model) -> None:

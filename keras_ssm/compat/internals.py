@@ -127,13 +127,9 @@ class Optimizer(keras.optimizers.Optimizer):
         return slots
 
     def _trackable_children(self, save_type: str = "checkpoint", **kwargs: Any) -> dict[str, Any]:
-        import tensorflow as tf
-
         children = self._checkpoint_children()
         if save_type == "checkpoint":
-            return {
-                k: tf.Variable(x) if isinstance(x, np.ndarray) else x for k, x in children.items()
-            }
+            return children
         return {name: x for name, x in children.items() if isinstance(x, keras.Variable)}
 
     def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:

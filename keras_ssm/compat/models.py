@@ -1,6 +1,7 @@
 """The models that hold an optimizer. Keras hands it only their trainable weights."""
 
 import weakref
+from typing import Any
 
 import keras
 
@@ -11,19 +12,16 @@ holding = weakref.WeakValueDictionary[int, keras.Model]()
 without_xla = weakref.WeakValueDictionary[int, keras.Model]()
 
 
+def held_by(model: Any) -> list[Any]:
+    """Return the optimizers that are attributes of a model, and all that they wrap."""
+    direct = [x for x in list(vars(model).values()) if isinstance(x, keras.Optimizer)]
+    return [inner for optimizer in direct for inner in wrappers.within(optimizer)]
+
+
 def holders(optimizer: keras.Optimizer) -> list[keras.Model]:
-    """Return the models with an attribute that is this optimizer, or wraps it."""
-    return [
-        model
-        for reference in holding.valuerefs()
-        if (model := reference()) is not None
-        and any(
-            inner is optimizer
-            for value in list(vars(model).values())
-            if isinstance(value, keras.Optimizer)
-            for inner in wrappers.within(value)
-        )
-    ]
+    """Return the models that hold an optimizer, in the order in which they first held any."""
+    alive = [model for reference in holding.valuerefs() if (model := reference()) is not None]
+    return [model for model in alive if any(x is optimizer for x in held_by(model))]
 
 
 def forbids_xla(model: keras.Model) -> bool:

@@ -34,6 +34,7 @@ class Ledger:
     Attributes:
         given: The rate and live settings that the optimizer was constructed with.
         from_config: Whether those came from a config.
+        waiting: State that was loaded before `build`. Its scalars are in use already.
         later: The format of loaded state that only a later release can read, or None.
     """
 
@@ -48,16 +49,16 @@ class Ledger:
         self._run: list[Settings] = []  # The entries of the run that it continues.
         self._weights: Sequence[Variable] | None = None
         self._slots: dict[str, tuple[keras.Variable, Slot]] = {}
-        self._waiting: Saved | None = None
+        self.waiting: Saved | None = None
         self._replaced: dict[str, np.ndarray] = {}  # The scalars before the state that waits.
 
     def variables(self) -> dict[str, keras.Variable]:
         """Return all variables, in the order of `optimizer.variables`."""
         return self.scalars | {name: variable for name, (variable, _) in self._slots.items()}
 
-    def entries(self) -> dict[str, Any]:
+    def _entries(self) -> dict[str, Any]:
         """Return all variables, and the arrays that wait for theirs."""
-        return {**(self._waiting.arrays if self._waiting else {}), **self.variables()}
+        return {**(self.waiting.arrays if self.waiting else {}), **self.variables()}
 
     def schedule(self, name: str, schedule: Any) -> None:
         """Replace a setting by a schedule, before `build`."""
@@ -71,18 +72,18 @@ class Ledger:
     ) -> None:
         """Take the slots that `build` made, and fill them with any state that was waiting."""
         self._weights, self._slots = weights, {f"{i}.{name}": x for (i, name), x in slots.items()}
-        if self._waiting:
-            state = self._upgraded(self._waiting)
+        if self.waiting:
+            state = self._upgraded(self.waiting)
             if cause := self._other_run(state) or self._other_weights(state):
                 return self._start_afresh(cause)
             self._fill(state, {name: variable for name, (variable, _) in self._slots.items()})
-            self._waiting = None
+            self.waiting = None
 
     def asked_rate(self) -> float:
         """Return the user's rate. A rule may show the rate in use in its variable."""
         rate = number(self.scalars[RATE])
         if ask := getattr(self._formula.first, "asked_rate", None):
-            entries = self.entries()
+            entries = self._entries()
             names = [name for name in entries if name.startswith(MODEL)]
             if names:
                 return ask(rate, {x.removeprefix(MODEL): number(entries[x]) for x in names})
@@ -99,9 +100,9 @@ class Ledger:
         }
         if self.later:
             return Saved(self.later, {}, fields)
-        if waiting := self._waiting:
+        if waiting := self.waiting:
             fields["places"] = _places(waiting)
-            return Saved(waiting.version, self.entries(), fields)
+            return Saved(waiting.version, self._entries(), fields)
         marker = {UNBUILT: np.array(1)} if self._weights is None else {}
         return Saved(FORMAT, self.variables() | marker, fields)
 
@@ -144,7 +145,7 @@ class Ledger:
         if empty:
             self._reset_slots()
         elif not whole:
-            self._waiting = state
+            self.waiting = state
 
     def load_list(self, values: Sequence[Any]) -> None:
         """Set the variables from arrays in their order, or raise and set none."""
@@ -197,9 +198,9 @@ class Ledger:
 
     def _is_ours(self, state: Saved) -> bool:
         entries, current = self._settings(state)
-        return any(x == self.given or x in self._own_run() for x in (*entries, current)) or (
-            self.from_config and self.given | {SOURCE: origin.CONFIG} in entries
-        )
+        sources = [origin.EARLY_FILE, origin.CONFIG] if self.from_config else [origin.EARLY_FILE]
+        ours = [self.given, *(self.given | {SOURCE: x} for x in sources), *self._run]
+        return any(x in ours for x in (*entries, current))
 
     def _join(self, state: Saved | None) -> None:
         """Note that this optimizer continues the run of `state`. Arrays alone tell nothing."""
@@ -249,14 +250,14 @@ class Ledger:
 
     def _take_back(self) -> None:
         """Drop the state that waits, and the settings that came with it but for those set since."""
-        waiting, self._waiting = self._waiting, None
+        waiting, self.waiting = self.waiting, None
         for name, variable in self.scalars.items() if waiting else ():
             now = storage.read(variable)
             if waiting and now == np.asarray(waiting.arrays[name], now.dtype):
                 storage.restore(variable, self._replaced[name])
 
     def _start_afresh(self, cause: str) -> None:
-        if self._waiting:
+        if self.waiting:
             self._take_back()
         elif RATE in self.scalars:
             storage.restore(self.scalars[RATE], np.array(self.asked_rate()))

@@ -1,10 +1,12 @@
 """The stored form of an optimizer's state. docs/saving.md lists the entries."""
 
 import dataclasses
+import functools
 import json
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+import keras
 import numpy as np
 
 from keras_ssm.backends import Variable, storage
@@ -52,6 +54,11 @@ class Saved:
         """Return what a `tf.train.Checkpoint` holds besides the arrays."""
         shapes = {name: tuple(value.shape) for name, value in self.arrays.items()}
         return json.dumps({"version": self.version, "shapes": shapes, "origin": self.origin})
+
+    @functools.cached_property
+    def as_variables(self) -> dict[str, keras.Variable]:
+        """The arrays in the only form that a checkpoint saves."""
+        return {k: keras.Variable(x, trainable=False) for k, x in self.arrays.items() if "." in k}
 
     @property
     def scalars(self) -> dict[str, Any]:

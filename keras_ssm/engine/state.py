@@ -104,10 +104,10 @@ class WithState(WithSlots):
     def _load(self, state: Saved | None) -> None:
         self._ledger.load(state)
         if self._has_stepped:  # A compiled step would not ask again.
-            self._before_step()
+            self.check_loaded()
 
-    def _before_step(self) -> None:
-        """Refuse to train differently from the run that was loaded."""
+    def check_loaded(self) -> None:
+        """Raise if training would differ from the run that was loaded."""
         if later := self._ledger.later:
             raise ValueError(
                 f"The saved state of optimizer '{self.name}' has format {later}, which needs a "
@@ -115,6 +115,9 @@ class WithState(WithSlots):
             )
         if self._lost_exclusion and self.weight_decay:
             raise ValueError(self._lost_exclusion)
+
+    def _before_step(self) -> None:
+        self.check_loaded()
         if not self._has_stepped:
             self._has_stepped = True
 
@@ -140,7 +143,8 @@ class WithState(WithSlots):
         return storage.checkpoint_hook(lambda: self._ledger.saved().manifest(), load)
 
     def _checkpoint_children(self) -> dict[str, Any]:
-        return {"manifest": self._manifest_hook, **self._ledger.entries()}
+        waiting = self._ledger.waiting.as_variables if self._ledger.waiting else {}
+        return {"manifest": self._manifest_hook, **waiting, **self._ledger.variables()}
 
     def _checkpoint_is_foreign(self) -> None:
         self._load(None)
