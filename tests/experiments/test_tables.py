@@ -178,6 +178,7 @@ def test_numbers_with_two_readings_need_the_mark(load):
         (text(), {"target": "Sold"}, "30 different texts"),
         (text(header=["Price", *HEADER[1:]]), {}, "2 columns named"),
         ("", {}, "is empty"),
+        (text(), {"encoding": "ansii"}, "`encoding` must be"),
         (text(ROWS[:3]), {}, "3 rows with a target"),
         (text([*ROWS, ["1"] * 7]), {}, "Row 32 has '1' beyond"),
         (changed("Area", lambda x: f"ca. {x}", only=4), {}, "Row 6 has 'ca. 1048.5' in 'Area'"),
@@ -194,7 +195,7 @@ def test_numbers_with_two_readings_need_the_mark(load):
         (text([*ROWS, ["", "", "", "Total", "", "7"]]), {}, "Row 32 has 'Total'"),
         (text([*ROWS, ["", "", "", "", "", "5065500"]]), {}, "Row 32.*looks like a total"),
     ],
-    ids=range(19),
+    ids=range(20),
 )
 def test_bad_tables_are_named(content, options, message, load):
     with pytest.raises(ValueError, match=message):
@@ -227,6 +228,9 @@ def noted(notes):
 def test_stray_quote_never_swallows_rows(later, load):
     with pytest.raises(ValueError, match=r'Row 10 opens a quote.*"big'):
         load(noted({10: '"big'} | later))
+    uneven = noted({10: '"big'} | later).replace(".5\n", ".5,\n")
+    with pytest.raises(ValueError, match="Row 10 opens a quote"):
+        load(uneven)
 
 
 def test_quotes_that_are_meant_lose_no_rows(load):

@@ -61,7 +61,8 @@ class Column:
 
     def dates(self) -> np.ndarray | None:
         """Return each cell's date in days, as spreadsheets count them, or None for text."""
-        tried = itertools.product(self.cells[self.filled].head(_DATES_TRIED), (False, True))
+        with_year = self.cells[self.cells.str.contains(r"\d{4}")]
+        tried = itertools.product(with_year.head(_DATES_TRIED), (False, True))
         with warnings.catch_warnings(action="ignore"):
             guesses = {guess_datetime_format(x[:60], dayfirst=day) or "" for x, day in tried}
         found = {}

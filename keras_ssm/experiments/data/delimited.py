@@ -1,5 +1,6 @@
 """Reading the cells of a CSV file, below the row that names the target."""
 
+import codecs
 import csv
 import functools
 import io
@@ -11,6 +12,7 @@ from pathlib import Path
 import pandas as pd
 from bs4 import UnicodeDammit
 
+from keras_ssm import checks
 from keras_ssm.experiments import limits
 from keras_ssm.experiments.data.cells import tidy
 
@@ -22,8 +24,12 @@ _rows = functools.partial(csv.reader, skipinitialspace=True)
 def read(path: Path, target: str | None, encoding: str | None) -> tuple[pd.DataFrame, str]:
     """Return the cells by row number and column name, and the separator."""
     limits.memory(path, path.stat().st_size, "Save fewer rows.", limits.MOST_TABLE_BYTES)
+    try:
+        known = [codecs.lookup(encoding).name] if encoding else []
+    except LookupError:
+        checks.refuse("encoding", encoding, "the name of one, such as cp1251 or gbk")
     text = UnicodeDammit(
-        path.read_bytes(), [encoding] if encoding else [], user_encodings=["utf-8", "cp1252"]
+        path.read_bytes(), known, user_encodings=["utf-8", "cp1252"]
     ).unicode_markup
     content = re.sub(rb"\r\n?", b"\n", (text or "").replace("\0", "").encode())
     del text
@@ -84,15 +90,16 @@ def _checked_width(stream: io.BytesIO, separator: str, first: int) -> int:
         lines.append(stream.readline().decode())
         return lines[-1]
 
-    number, width = first, 0
+    number, width, widths = first, 0, set[int]()
     try:
         for row in _rows(iter(take, ""), delimiter=separator):
             width = width or len(row)
             if len(lines) > 1 or (len(row) < width and '"' in lines[0]):
                 list(_rows(lines, delimiter=separator, strict=True))
-                whole = [x.count(separator) + 1 == max(width, len(row)) for x in lines if x.strip()]
-                if sum(whole) > 2 / 3 * len(whole):
-                    raise csv.Error("its lines are whole rows without the quotes")
+                whole = [x.count(separator) + 1 in {*widths, len(row)} for x in lines if x.strip()]
+                if len(whole) > 1 and sum(whole) > 2 / 3 * len(whole):
+                    raise csv.Error("its lines are as long as the other rows")
+            widths.add(len(row))
             if len(row) > width and (beyond := "".join(row[width:]).strip()):
                 raise ValueError(f"Row {number} has {beyond[:60]!r} beyond the header's last cell.")
             number += 1
