@@ -25,8 +25,8 @@ TIMED = (
     *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam", "eigenssm"),
 )
 _OPTIMIZERS = (
-    "eigenssm, ssm, sgd, momentum, nag, adagrad, rmsprop, adadelta, adam, nadam, or one of "
-    "Keras's, such as keras.adamw; settings follow a colon, as in ssm:threshold=10,momentum=0.8"
+    "eigenssm, muon, soap, adamw, adam, nadam, ssm, sgd, momentum, nag, adagrad, rmsprop, "
+    "adadelta, or one of Keras's, such as keras.lion; settings follow a colon: sgd:momentum=0.9"
 )
 _DATA = "mnist, fashion_mnist, cifar10, cifar100, an .npz file, or a folder with one per class"
 

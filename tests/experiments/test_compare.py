@@ -260,9 +260,8 @@ def test_names_and_directions():
     assert isinstance(optimizer, keras.optimizers.SGD)
     assert (optimizer.momentum, optimizer.nesterov, optimizer.clipnorm) == (0.9, True, 1.0)
     assert label.startswith("keras.SGD:")
-    assert [entrants.parse(x)[0] for x in ("adam", "keras.adam", "Lion")] == [
-        *("Adam", "keras.Adam", "keras.Lion")
-    ]
+    labels = entrants.parse_all(["adamw", "muon", "soap", "keras.muon", "Lion"])
+    assert list(labels) == ["AdamW", "Muon", "SOAP", "keras.Muon", "keras.Lion"]
 
 
 @on("torch")
