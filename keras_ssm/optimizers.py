@@ -1,4 +1,4 @@
-"""EigenSSM, SSM and the eight classic optimizers: each is a choice of rules for `Composed`.
+"""The named optimizers. Each is a choice of rules for `Composed`.
 
 All take the `**kwargs` of `Composed`, and a `learning_rate` η that may be a Keras schedule. Those
 that Keras has too take its arguments in its order, with `*args` from `weight_decay` to `name`.
@@ -205,6 +205,28 @@ class Adam(_Preset):
 
 
 @register
+class AdamW(Adam):
+    """`Adam` with decoupled weight decay: `θ ← θ − ηλθ` besides its step.
+
+    It has the arguments and defaults of Keras's `AdamW`, with λ as `weight_decay`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        weight_decay: float = 0.004,
+        beta_1: float = 0.9,
+        beta_2: float = 0.999,
+        epsilon: float = 1e-7,
+        amsgrad: bool = False,
+        *args: Any,
+        **kwargs: Any,
+    ) -> None:
+        decay = checks.NON_NEGATIVE.check("weight_decay", weight_decay)
+        super().__init__(learning_rate, beta_1, beta_2, epsilon, amsgrad, decay, *args, **kwargs)
+
+
+@register
 class NAdam(_Preset):
     """`Adam` with Nesterov's look-ahead: `m = η[β₁a/(1−β₁ᵗ⁺¹) + (1−β₁)g/(1−β₁ᵗ)]`.
 
@@ -226,6 +248,93 @@ class NAdam(_Preset):
 
 
 Nadam = NAdam
+
+
+@register
+class Muon(_Preset):
+    """Muon (Jordan et al. 2024): each kernel steps along its orthogonalised momentum.
+
+    Convolutions and attention kernels count as matrices of inputs by outputs. Vectors and
+    embedding tables get `AdamW`'s step. It has the arguments and defaults of Keras's `Muon`, and
+    on kernels it matches `optax.contrib.muon` with `consistent_rms`.
+
+    Args:
+        learning_rate: η.
+        adam_beta_1: Adam's β₁ for the other weights.
+        adam_beta_2: Their β₂.
+        adam_weight_decay: Their weight decay, or None.
+        epsilon: Their ε.
+        weight_decay: That of the kernels, or None.
+        exclude_layers: Regular expressions for the paths of kernels that get Adam's step.
+        exclude_embeddings: Whether weights with "embedding" in their path do.
+        muon_a: The linear coefficient of a Newton-Schulz step.
+        muon_b: Its cubic coefficient.
+        muon_c: Its quintic coefficient.
+        adam_lr_ratio: The rate of Adam's step, over η.
+        momentum: The decay of a kernel's mean gradient, in [0, 1).
+        ns_steps: The number of Newton-Schulz steps.
+        nesterov: Whether that mean looks ahead.
+        rms_rate: The root mean square of a kernel's step, over η. None leaves it unscaled.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.001,
+        adam_beta_1: float = 0.9,
+        adam_beta_2: float = 0.999,
+        adam_weight_decay: float | None = 0.004,
+        epsilon: float = 1e-7,
+        weight_decay: float | None = 0.004,
+        *args: Any,
+        exclude_layers: Sequence[str] | None = None,
+        exclude_embeddings: bool = True,
+        muon_a: float = rules.Orthogonal.muon_a,
+        muon_b: float = rules.Orthogonal.muon_b,
+        muon_c: float = rules.Orthogonal.muon_c,
+        adam_lr_ratio: float = 1.0,
+        momentum: float = 0.95,
+        ns_steps: int = 5,
+        nesterov: bool = True,
+        rms_rate: float | None = 0.2,
+        **kwargs: Any,
+    ) -> None:
+        muon: Any = (momentum, nesterov, ns_steps, muon_a, muon_b, muon_c, rms_rate)
+        adam: Any = (adam_beta_2, epsilon, adam_lr_ratio, adam_weight_decay)
+        excluded: Any = (exclude_layers, exclude_embeddings)
+        first = rules.Mean(checks.FRACTION.check("adam_beta_1", adam_beta_1))
+        second = rules.Orthogonal(*muon, *adam, *excluded)
+        super().__init__(learning_rate, first, second, **_by_name((weight_decay, *args)), **kwargs)
+        self._choices = {"adam_beta_1": first.beta_1}
+
+    def _rule_config(self) -> dict[str, Any]:
+        return {**self._choices, **self.second.get_config()}
+
+
+@register
+class SOAP(_Preset):
+    """SOAP (Vyas et al. 2024): Adam in the eigenbasis of each kernel's gradients.
+
+    It has the blocks, covariances and refreshes of `EigenSSM`, and needs a schedule as Adam does.
+
+    Args:
+        learning_rate: η.
+        beta_1: The decay of the mean gradient, in [0, 1).
+        beta_2: The decay of its mean square in the eigenbasis, in [0, 1).
+        epsilon: Added to the root of that. At least 1e-30.
+        block: The most rows or columns that are rotated together. With 1, this is `Adam`.
+    """
+
+    def __init__(
+        self,
+        learning_rate: Rate = 0.003,
+        beta_1: float = 0.9,
+        beta_2: float = 0.99,
+        epsilon: float = 1e-8,
+        block: int = 128,
+        **kwargs: Any,
+    ) -> None:
+        second = rules.Eigenbasis(beta_2, epsilon, block)
+        super().__init__(learning_rate, rules.Mean(beta_1), second, **kwargs)
 
 
 @register

@@ -5,6 +5,7 @@ from keras_ssm.rules.averaging import Lead, SteeredLead
 from keras_ssm.rules.base import FirstMoment, Rule, SecondMoment, State, Switch
 from keras_ssm.rules.first import Gradient, LookAheadMean, LookAheadVelocity, Mean, Velocity
 from keras_ssm.rules.matrix import Eigenbasis, EigenbasisFirst
+from keras_ssm.rules.orthogonal import Orthogonal
 from keras_ssm.rules.radius import Radius
 from keras_ssm.rules.second import (
     DebiasedMeanSquare,
@@ -32,6 +33,7 @@ __all__ = [
     "MeanSquare",
     "MeanSquareFirst",
     "One",
+    "Orthogonal",
     "Radius",
     "Random",
     "Rule",

@@ -14,12 +14,20 @@ from keras_ssm.backends.base.form import Form, Shape, matrix_shape
 from keras_ssm.rules.base import FirstMoment, SecondMoment, State, register
 from keras_ssm.rules.step import Slot, Step
 
-# Every 4th gradient enters the covariances. The bases follow each of the first 5, then every 5th.
+# One gradient in 4 enters the covariances. The bases follow each early one, then one step in 20.
 SAMPLED_EVERY, REFRESHED_EVERY = 4, 20
 COVARIANCE_DECAY = 0.9
 # A longer input side is not rotated, which bounds the slots of a tall and thin weight.
 LONGEST_SIDE = 16384
 INPUT, OUTPUT = "input", "output"
+
+
+def _one_in(period: int, t: Tensor) -> Tensor:
+    """Return whether step t is among one in `period`, which the golden ratio spreads evenly.
+
+    A fixed period would miss a weight that has a gradient in every other step, for one.
+    """
+    return t % 1597 * 987 % 1597 < 1600 // period
 
 
 @dataclass(frozen=True)
@@ -41,9 +49,13 @@ class _Stack:
     def of(cls, form: Form, block: int) -> Self:
         rows, columns = matrix_shape(form.shape)
         count, height, sides = 1, rows, dict[str, Shape]()
-        if len(form.shape) > 1 and not form.table and rows * columns and block > 1:
-            if 1 < rows <= LONGEST_SIDE:
-                count = math.ceil(rows / block)
+        # Keras projects onto a constraint entry by entry, which would bend a rotated step.
+        if form.kernel and not form.constraint and rows * columns and block > 1:
+            # A large weight's blocks are so low that its state is at most 6 times its size.
+            large = rows * max(columns, 8) > LONGEST_SIDE and rows > columns
+            most = min(block, 2 * columns - math.ceil(columns**2 / rows) - 1) if large else block
+            if 1 < rows <= LONGEST_SIDE and most > 1:
+                count = math.ceil(rows / most)
                 height = math.ceil(rows / count)
                 sides[INPUT] = (count, height, height)
             if 1 < columns <= block:
@@ -104,14 +116,15 @@ class Eigenbasis(SecondMoment):
     """SOAP's form: Adam's division by a root mean square, in the eigenbasis of the gradients.
 
     A weight counts as a matrix, whose input side is rotated in blocks of at most `block` rows. Its
-    output side is rotated if it fits in one block. Vectors and embedding tables are not rotated,
-    and with `block=1` nothing is.
+    output side is rotated if it fits in one block. Vectors, embedding tables and weights with a
+    constraint are not rotated, and with `block=1` nothing is.
     """
 
     beta_2: float = 0.99
     epsilon: float = 1e-8
     block: int = 128
 
+    version = 2
     ranges: ClassVar = {"beta_2": checks.FRACTION, "epsilon": checks.EPSILON}
 
     def __post_init__(self) -> None:
@@ -168,14 +181,14 @@ class Eigenbasis(SecondMoment):
 
             new = each("covariance", covariance)
             bases = step.when(
-                lambda t: (t < REFRESHED_EVERY) | (t % REFRESHED_EVERY == 0),
+                lambda t: (t < REFRESHED_EVERY) | _one_in(REFRESHED_EVERY, t),
                 lambda: each("basis", basis),
                 lambda: each("basis"),
             )
             return {**new, **bases}
 
         return step.when(
-            lambda t: t % SAMPLED_EVERY == 0,
+            lambda t: _one_in(SAMPLED_EVERY, t),
             sampled,
             lambda: {**each("covariance"), **each("basis")},
         )

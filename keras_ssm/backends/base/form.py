@@ -28,6 +28,7 @@ class Form:
         depthwise: Whether it is a convolution's kernel with "depthwise" or "dw" in its path.
         penalty: The factor of its L2 regularizer, or 0.
         constraint: The function that Keras applies to it after each step, if any.
+        path: Its path, for choosing its slots. Weights that differ here alone share their step.
     """
 
     shape: Shape
@@ -35,6 +36,7 @@ class Form:
     depthwise: bool = False
     penalty: float = 0.0
     constraint: Callable[[Any], Any] | None = None
+    path: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def of(cls, weight: Any) -> "Form":
@@ -47,6 +49,7 @@ class Form:
             depthwise=len(shape) > 2 and bool(re.search(r"depthwise|(\b|_)dw", path)),
             penalty=float(regularizer.l2) if regularizer and squared else 0.0,
             constraint=weight.constraint,
+            path=path,
         )
 
     @property

@@ -92,14 +92,15 @@ class EigenReference:
         self.v += (1 - beta) * (r**2 - self.v)
         root = np.sqrt(self.v / (1 - beta**t)) + self.settings["epsilon"]
         u = left.basis @ (r / root) @ right.basis.T
-        if t % 4 == 0 and (left.blocks or right.blocks):
+        phase = 987 * t % 1597
+        if phase < 400 and (left.blocks or right.blocks):
             for side, x, scales, count in (
                 (left, g @ right.basis, self.v.sum(0), g.shape[1]),
                 (right, g.T @ left.basis, self.v.sum(1), self.padded),
             ):
                 weights = 1 / (scales / (scales.sum() / count + 1e-30) + 1e-3)
                 side.covariance += 0.1 * (x * weights @ x.T - side.covariance)
-            if t < 20 or t % 20 == 0:
+            if t < 20 or phase < 80:
                 left.refresh(t)
                 right.refresh(t)
         return u
