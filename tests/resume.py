@@ -45,6 +45,7 @@ if __name__ == "__main__":
     for way in sys.argv[2:]:
         for name in filter(lambda x: (folder / f"{x}.keras").exists(), names_for(way)):
             model = resumed(folder, name, way)
+            assert "jit_compile" not in model.optimizer.get_config()  # Nobody turned XLA off.
             if way == "backup":
                 fit(model, 2, callbacks=[keras.callbacks.BackupAndRestore(folder / name)])
             else:

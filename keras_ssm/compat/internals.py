@@ -2,7 +2,7 @@
 
 import contextlib
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -141,7 +141,7 @@ class Optimizer(keras.optimizers.Optimizer):
         return cached_dependencies.get(name) if name == "manifest" else None
 
     def _read_checkpoint(
-        self, names: Iterable[str]
+        self, names: Collection[str]
     ) -> tuple[dict[str, np.ndarray], Callable[[Mapping[str, keras.Variable]], None]]:
         """Return entries of the checkpoint that is being restored, and a way to claim them.
 
@@ -149,19 +149,21 @@ class Optimizer(keras.optimizers.Optimizer):
         """
         found = self._deferred_dependencies
         positions = {name: found.pop(name)[-1] for name in names if name in found}
-        arrays = {}
+        # TensorFlow itself restores a variable that the checkpoint also holds under another name.
+        own = self._checkpoint_children()
+        arrays = {x: own[x].numpy() for x in names if x in own and x not in positions}
         for name, position in positions.items():
             (tensor,) = position.value_tensors().values()
             arrays[name] = np.asarray(tensor)
 
         def claim(variables: Mapping[str, keras.Variable]) -> None:
-            checkpoint = positions["iteration"].checkpoint
-            for name, variable in variables.items():
-                variable._maybe_initialize_trackable()
-                variable._update_uid = checkpoint.restore_uid
-                checkpoint.object_by_proto_id[name] = variable
             for position in positions.values():
-                checkpoint.matched_proto_ids.add(position.proto_id)
-                checkpoint.object_by_proto_id[position.proto_id] = self._iterations
+                position.checkpoint.matched_proto_ids.add(position.proto_id)
+                position.checkpoint.object_by_proto_id[position.proto_id] = self._iterations
+            for checkpoint in {position.checkpoint for position in positions.values()}:
+                for name, variable in variables.items():
+                    variable._maybe_initialize_trackable()
+                    variable._update_uid = checkpoint.restore_uid
+                    checkpoint.object_by_proto_id[id(self), name] = variable
 
         return arrays, claim

@@ -7,7 +7,8 @@ was given those of the moment of saving, which the user never chose, so its entr
 import contextlib
 import math
 import numbers
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -17,9 +18,52 @@ from keras_ssm.backends import storage
 from keras_ssm.rules import Radius
 
 Settings = dict[str, Any]
-SOURCE = "source"
-# The config of a run that is known, and that of a file which does not say how its run began.
+RATE, SOURCE = "learning_rate", "source"
+# A config whose run is known, and one whose file does not say how its run began.
 CONFIG, EARLY_FILE = "config", "early file"
+
+
+class Run:
+    """The settings that an optimizer was given, and those of the run that it continues."""
+
+    def __init__(self, given: Settings, from_config: bool = False) -> None:
+        self.given: Settings = described(given)
+        self.from_config = from_config
+        self.earlier: list[Settings] = []
+
+    def entries(self) -> list[Settings]:
+        """Return what saved state lists."""
+        own = self.given | ({SOURCE: CONFIG} if self.from_config and self.earlier else {})
+        return [own, *(x for x in self.earlier if x != own)]
+
+    def misfit(self, entries: list[Settings], current: Settings) -> str | None:
+        """Say why state with these entries and current settings is another run's, if it is."""
+        if not entries or self._is_same(entries, current) or any(map(self._may_begin, entries)):
+            return None
+        first = next((x for x in entries if x.get(SOURCE) != CONFIG), entries[0])
+        return f"its run had {_differences(first, self.given)}"
+
+    def join(self, entries: list[Settings], current: Settings, name: str) -> None:
+        """Continue a run, and warn if that is a guess which changes the settings."""
+        if not self._is_same(entries, current):
+            warnings.warn(
+                f"Optimizer '{name}' continues a run that had {_differences(current, self.given)}. "
+                "Its first file is too old to tell whether that is meant. If not, load the weights "
+                "before `compile`.",
+                stacklevel=2,
+            )
+        unknown = [self.given | {SOURCE: EARLY_FILE}] * self.from_config
+        self.earlier += [x for x in entries or unknown if x not in self.earlier]
+
+    def _is_same(self, entries: list[Settings], current: Settings) -> bool:
+        own = [self.given, *[self.given | {SOURCE: CONFIG}] * self.from_config, *self.earlier]
+        return any(x in own for x in (*entries, current))
+
+    def _may_begin(self, entry: Settings) -> bool:
+        """Whether the run of an early file may have begun like this one. Rates only fall."""
+        rates = self.given[RATE], entry[RATE]
+        fell = all(isinstance(x, int | float) for x in rates) and rates[0] > rates[1]
+        return entry == self.given | {RATE: rates[fell], SOURCE: EARLY_FILE}
 
 
 def described(value: Any) -> Any:
@@ -59,19 +103,7 @@ def _described_config(config: Mapping[Any, Any]) -> Any:
     return described({"class": kind, **fields})
 
 
-def may_have_begun(given: Settings, entry: Settings) -> bool:
-    """Whether the run of an early file's `entry` may have begun with `given`. Rates only fall."""
-    rates = given["learning_rate"], entry["learning_rate"]
-    higher = all(isinstance(x, int | float) for x in rates) and rates[0] > rates[1]
-    lowered = {"learning_rate": rates[1]} if higher else {}
-    return entry == given | lowered | {SOURCE: EARLY_FILE}
-
-
-def unique(entries: Sequence[Settings]) -> list[Settings]:
-    return [entry for i, entry in enumerate(entries) if entry not in entries[:i]]
-
-
-def differences(theirs: Settings, ours: Settings) -> str:
+def _differences(theirs: Settings, ours: Settings) -> str:
     """Return the settings that differ, as text."""
 
     def shown(name: str, value: Any) -> Any:

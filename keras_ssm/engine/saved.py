@@ -21,7 +21,7 @@ class Saved:
     """State in a file or a checkpoint.
 
     Attributes:
-        origin: The fields of an `Origin`. Formats 1 and 2 have none.
+        origin: What says whose state it is. Formats 1 and 2 have none.
         claim: Tells a checkpoint which variables were filled from it.
     """
 
@@ -59,6 +59,12 @@ class Saved:
     def as_variables(self) -> dict[str, keras.Variable]:
         """The arrays in the only form that a checkpoint saves."""
         return {k: keras.Variable(x, trainable=False) for k, x in self.arrays.items() if "." in k}
+
+    @property
+    def places(self) -> list[list[int]]:
+        """The weights' positions in each model that held the optimizer. Format 3 knows one."""
+        places = (self.origin or {}).get("places") or []
+        return [places] if places and isinstance(places[0], int) else places
 
     @property
     def scalars(self) -> dict[str, Any]:

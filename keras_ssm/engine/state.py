@@ -82,7 +82,7 @@ class WithState(WithSlots):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         optimizer = cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
-        optimizer._ledger.from_config = True
+        optimizer._ledger.run.from_config = True
         return optimizer
 
     def save_own_variables(self, store: Any) -> None:
@@ -108,10 +108,10 @@ class WithState(WithSlots):
 
     def check_loaded(self) -> None:
         """Raise if training would differ from the run that was loaded."""
-        if later := self._ledger.later:
+        if (waiting := self._ledger.waiting) and waiting.version > FORMAT:
             raise ValueError(
-                f"The saved state of optimizer '{self.name}' has format {later}, which needs a "
-                "later keras_ssm. Upgrade, or load the weights and then compile a new optimizer."
+                f"The saved state of optimizer '{self.name}' has format {waiting.version}, which "
+                "needs a later keras_ssm. Upgrade, or load the weights before `compile`."
             )
         if self._lost_exclusion and self.weight_decay:
             raise ValueError(self._lost_exclusion)

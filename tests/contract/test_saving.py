@@ -268,10 +268,9 @@ def test_run_from_an_early_file_resumes_in_the_script_that_began_it(number, name
         model.optimizer.build(model.trainable_variables)
         return model
 
-    with starts_afresh(None):
-        assert_same(state(rerun(first)), state(source))
-    with pytest.warns(UserWarning, match="too old to tell"):  # It may have been lowered before.
-        assert_same(state(rerun(2 * first)), state(source))
+    for rate in (first, 2 * first):  # It may have been lowered before the early file.
+        with pytest.warns(UserWarning, match="too old to tell"):
+            assert_same(state(rerun(rate)), state(source))
     with starts_afresh("learning_rate"):
         assert snapshot([rerun(first / 2).optimizer.iterations]) == [0]
 

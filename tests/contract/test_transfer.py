@@ -1,10 +1,13 @@
 """A model's weights always load, and optimizer state that no longer fits starts afresh."""
 
+import dataclasses
 import json
 
 import keras
 import numpy as np
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from resume import state
 from support import (
     BACKEND,
@@ -127,6 +130,39 @@ def test_rate_that_only_a_config_had_does_not_name_the_run(rate, transfer, tmp_p
     assert rates == [1e-6 if rate == 1e-3 else 1e-4, 1e-6]
 
 
+@dataclasses.dataclass(frozen=True)
+class Showing(keras_ssm.rules.Gradient):
+    """Stands for a rule that writes the rate in use into the variable, and notes that it did."""
+
+    def model_slots(self):
+        return {"shown": 0.0}
+
+    def asked_rate(self, rate, model):
+        return 0.1 if rate == model["shown"] else rate
+
+
+@on("torch")
+@pytest.mark.parametrize("built", [False, True])
+def test_rate_that_a_rule_shows_is_saved_but_never_taken_for_the_users(built):
+    weights, store = variables_of(draw(0)[0]), {}
+    source, target = (keras_ssm.Composed(0.1, Showing()) for _ in range(2))
+    source.build(weights)
+    source.learning_rate = 0.003
+    source.variables[-1].assign(0.003)
+    source.save_own_variables(store)
+    assert json.loads(store["origin"].tobytes())["current"] == {"learning_rate": 0.1}
+    if built:
+        target.build(weights)
+    target.load_own_variables(store)
+    assert (numpy(target.learning_rate), target.get_config()["learning_rate"]) == (
+        np.float32(0.003),
+        0.1,
+    )
+    with starts_afresh("Keras's own"):
+        target.load_own_variables({"0": 0})
+    assert numpy(target.learning_rate) == np.float32(0.1)
+
+
 class Constant(keras.optimizers.schedules.LearningRateSchedule):
     def __init__(self, config):
         self.config = config
@@ -163,12 +199,27 @@ def test_schedules_that_are_alike_resume(case):
     assert_same(snapshot(target.variables), snapshot(source.variables))
 
 
+@on("torch")
+@given(
+    st.recursive(
+        st.none() | st.floats() | st.integers() | st.text() | st.binary() | st.complex_numbers(),
+        lambda x: st.tuples(x, x) | st.dictionaries(st.text() | st.integers(), x, max_size=3),
+    )
+)
+def test_schedule_with_any_config_resumes(config):
+    source, target = (keras_ssm.SGD(Constant(lambda: {"x": config})) for _ in range(2))
+    source.save_own_variables(store := {})
+    with starts_afresh(None):
+        target.load_own_variables(store | {"iteration": 7})
+    assert numpy(target.iterations) == 7
+
+
 def test_schedule_of_format_3_is_recognized():
     """That format has nested values as Keras serializes them."""
     config = {"x": (0.1, decaying()), "y": np.ones(2), "f": decaying}
     optimizer = keras_ssm.SGD(Constant(lambda: config))
-    given = {"learning_rate": {"class": "Constant"} | keras.saving.serialize_keras_object(config)}
-    origin = json.dumps({"given": [given], "current": given, "places": None}).encode()
+    stored = {"learning_rate": {"class": "Constant"} | keras.saving.serialize_keras_object(config)}
+    origin = json.dumps({"given": [stored], "current": stored, "places": None}).encode()
     with starts_afresh(None):
         optimizer.load_own_variables(
             {"format": 3, "iteration": 7, "origin": np.frombuffer(origin, "uint8")}
@@ -334,8 +385,8 @@ def test_checkpoint_of_a_custom_loop_waits_for_the_weights(tmp_path):
     source, middle, target = (keras_ssm.Adam() for _ in range(3))
     source.apply(weights, weights)
     for saver, loader in ((source, middle), (middle, target)):
-        tf.train.Checkpoint(optimizer=saver).write(path)
-        checkpoint = tf.train.Checkpoint(optimizer=loader)
+        tf.train.Checkpoint(optimizer=saver, step=saver.iterations).write(path)
+        checkpoint = tf.train.Checkpoint(optimizer=loader, step=loader.iterations)
         status = checkpoint.read(path)
     target.build(weights)
     status.assert_consumed()
