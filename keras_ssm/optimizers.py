@@ -357,11 +357,10 @@ class SSM(_Preset):
     Args:
         learning_rate: η.
         momentum: γ in [0, 1], or a Keras schedule. A number can be set during training.
-        threshold: `"auto"`, which follows the rate and so the scale of the loss; `"unguarded"`,
-            which is `keep = η·bend < 0.002` alone; or the radius at or below which momentum is
-            dropped, as a number or a Keras schedule. 0 gives `Momentum` and `inf` gives `SGD`. A
-            word or a number can be set during training. The default is `"auto"` for `"history"`,
-            and 30 for the other estimates, which take no word.
+        threshold: `"auto"`, which follows the rate and so the scale of the loss; or the radius
+            at or below which momentum is dropped, as a number or a Keras schedule. 0 gives
+            `Momentum` and `inf` gives `SGD`. The word or a number can be set during training. The
+            default is `"auto"` for `"history"`, and 30 for the other estimates, which take no word.
         curvature: The estimate of `bend`: `"history"` is `|g − u/η|` and needs no second slot,
             `"gradient"` is `|g − g_prev|`, and `"secant"` is `|g − g_prev| / |u|`.
         nesterov: Whether to step by `γu + ηg`, as `NAG` does.
@@ -376,7 +375,6 @@ class SSM(_Preset):
         nesterov: bool = False,
         **kwargs: Any,
     ) -> None:
-        kwargs.pop(radius.AUTO_VERSION, None)
         switch = rules.Radius(threshold, curvature)
         super().__init__(learning_rate, _velocity(momentum, nesterov), switch=switch, **kwargs)
         self._choices = {"nesterov": bool(nesterov)}

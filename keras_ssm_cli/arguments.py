@@ -21,7 +21,7 @@ SIZES = (
     *("transformer", "fit-mobilenet", "fit-transformer", "rows-1k", "rows-100k", "rows-1k-of-100k"),
 )
 TIMED = (
-    *("ssm", "ssm-clipped", "ssm-unguarded", "ssm-gradient", "ssm-secant", "ssm-lazy", "adam-lazy"),
+    *("ssm", "ssm-clipped", "ssm-gradient", "ssm-secant", "ssm-lazy", "adam-lazy"),
     *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam", "eigenssm"),
 )
 _OPTIMIZERS = (

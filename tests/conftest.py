@@ -46,9 +46,9 @@ def pytest_collection_modifyitems(config, items):
 def _default_keras_state():
     yield
     if keras.config.backend() == "tensorflow":
-        from keras_ssm.backends.tensorflow import padding
+        from keras_ssm.backends.tensorflow import xla
 
-        padding.seen.clear()
+        xla.seen.clear()
     keras.config.set_dtype_policy("float32")
     keras.distribution.set_distribution(None)
 

@@ -5,7 +5,17 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support import assert_close, assert_same, draw, drive, snapshot, stepper, variables_of
+from support import (
+    assert_close,
+    assert_same,
+    draw,
+    drive,
+    expected,
+    on,
+    snapshot,
+    stepper,
+    variables_of,
+)
 
 import keras_ssm
 
@@ -39,11 +49,39 @@ def test_unscaled_features():
     x, y = houses()
     x = x * [300, 100, 200, 50] + [500, 40, -300, 100]
     left = [
-        unexplained(perceptron((32, 32)), keras_ssm.SSM(threshold=word), x, 100 * y, 30)
-        for word in ("auto", "unguarded")
+        unexplained(perceptron((32, 32)), keras_ssm.SSM(threshold=threshold), x, 100 * y, 30)
+        for threshold in ("auto", 30.0)
     ]
     assert left[0] < 0.1
     assert not left[1] < 0.9
+
+
+@on("jax")
+def test_raw_measurements_do_not_kill_the_units_of_a_classifier():
+    """The features are positive, and of sizes from 0.1 to 3,000, like those of a medical table."""
+    random = np.random.default_rng(0)
+    y, sides = random.random((512, 1)) < 0.37, np.tile([0.3, -0.3], 15)
+    x = np.geomspace(0.1, 3000, 30) * np.exp(0.3 * random.normal(size=(512, 30)) + y * sides)
+    for seed in range(2):
+        keras.utils.set_random_seed(seed)
+        hidden = [keras.layers.Dense(48, "relu") for _ in range(2)]
+        model = keras.Sequential([*hidden, keras.layers.Dense(1)])
+        model.compile(keras_ssm.SSM(), keras.losses.BinaryCrossentropy(from_logits=True))
+        model.fit(x, y, 16, epochs=15, verbose=0)
+        assert np.mean((model.predict_on_batch(x) > 0) == y) > 0.75
+
+
+def test_steps_stay_short_after_an_overshoot_but_not_after_a_steady_climb():
+    def last_step(lengths):
+        steps = [[np.array([x], "float32")] for x in (*lengths, 0.05)]
+        weights = [drive(keras_ssm.SSM(1.0, 0.0), [np.zeros(1)], x) for x in (steps[:-1], steps)]
+        assert_close(weights[1], expected("SSM-auto", [[0]], steps, [1.0] * 9, momentum=0.0))
+        return (weights[0][0] - weights[1][0]).item()
+
+    assert last_step([30, 50, 90]) == pytest.approx(0.05, 1e-4)
+    assert last_step([0.1, 1.9]) == pytest.approx(0.05, 1e-4)
+    assert last_step([0.1, 1e6]) == pytest.approx(0.005, 0.05)  # One outlier costs a tenth at most.
+    assert last_step([1, 3, 1, 5]) == pytest.approx(0.001, 0.1)
 
 
 def test_a_summed_loss():
@@ -81,7 +119,7 @@ def test_a_first_step_from_zero_is_the_gradient_cut_to_a_length_of_a_tenth():
     check()
 
 
-@pytest.mark.parametrize("threshold", [0.0, 30.0, "unguarded"])
+@pytest.mark.parametrize("threshold", [0.0, 30.0])
 def test_other_thresholds_have_no_guard(threshold):
     start, gradients = draw(1, scale=1024.0)
     ours = drive(keras_ssm.SSM(0.5, threshold=threshold), start, gradients)

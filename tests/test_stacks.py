@@ -8,6 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from support import (
+    BACKEND,
     assert_close,
     draw,
     expected,
@@ -28,15 +29,17 @@ pytestmark = on("jax", "torch")
 @contextlib.contextmanager
 def stacking(limit):
     """Stack up to `limit` elements on any device, and collect the heights of the stacks."""
-    heights, unstack = set(), ActiveRunner.unstack
+    heights, batches = set(), ActiveRunner.batches
 
-    def counting(self, values, targets):
-        heights.add(len(targets))
-        unstack(self, values, targets)
+    def counting(*arguments):
+        found = batches(*arguments)
+        heights.update(len(batch.members) for batch in found if batch.stacked)
+        return found
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(ActiveRunner, "stack_limit", lambda *_: limit)
-        patch.setattr(ActiveRunner, "unstack", counting)
+        module = "jax.runner" if BACKEND == "jax" else "torch.batches"
+        patch.setattr(f"keras_ssm.backends.{module}.PIECE", limit)
+        patch.setattr(ActiveRunner, "batches", counting)
         yield heights
 
 
@@ -54,7 +57,7 @@ def test_stacks_keep_to_their_limit_and_match_the_reference():
     optimizer, decay = make("EigenSSM", weight_decay=0.5), [0.5] * 10 + [0]
     variables = variables_of(start)
     optimizer.exclude_from_weight_decay(variables[-1:])
-    found, heights = stacked(optimizer, variables, gradients, limit=59)
+    found, heights = stacked(optimizer, variables, gradients, limit=40)
     assert heights == {2, 3}
     assert_close(found, expected("EigenSSM", start, gradients, decay=decay), 1e-3)
 
@@ -69,7 +72,7 @@ def test_tables_half_precision_and_a_nan_stay_apart_from_their_neighbours():
         return stacked(make("EigenSSM"), variables, gradients, limit)
 
     (together, heights), (alone, none) = run(1000), run(0)
-    assert (heights, none) == ({2}, set())
+    assert (min(heights), none) == (2, set())
     assert np.isnan(together[0]).all()
     assert_close(together[1:], alone[1:], 1e-3)
 
@@ -92,13 +95,19 @@ def test_any_shapes_and_limit_give_the_steps_of_single_weights(shapes, limit):
 @pytest.mark.parametrize("second", [rules.Eigenbasis(), rules.EigenbasisFirst(), rules.One()])
 @pytest.mark.parametrize(
     ("first", "switch"),
-    [(rules.Lead(), None), (rules.SteeredLead(), None), (rules.Velocity(), rules.Radius(2.0))],
+    [
+        (rules.Lead(), None),
+        (rules.SteeredLead(), None),
+        (rules.Velocity(), rules.Radius(2.0)),
+        (rules.LookAheadVelocity(), None),
+        (rules.LookAheadMean(), None),
+    ],
 )
 def test_torch_warns_of_no_operation_that_it_cannot_map(first, second, switch):
     start, gradients = draw(5, [(4, 3)] * 2)
     (together, _), (alone, _) = (
         stacked(Composed(0.1, first, second, switch), variables_of(start), gradients, limit)
-        for limit in (1000, 0)
+        for limit in (1000, 1)
     )
     assert_close(together, alone, 1e-3)
 

@@ -86,7 +86,7 @@ def test_a_compiled_step_changes_between_auto_and_a_number(first):
     variables, optimizer = variables_of([0 * start[0]]), keras_ssm.SSM(SMALL, threshold=first)
     step, oracle = stepper(optimizer, variables), reference("SSM-auto", 0 * start[0])
     for t, grads in enumerate(gradients):
-        optimizer.threshold = oracle.settings["threshold"] = ["auto", 2.0, "unguarded"][t // 2 % 3]
+        optimizer.threshold = oracle.settings["threshold"] = ["auto", 2.0][t // 2 % 2]
         assert optimizer.get_config()["threshold"] == oracle.settings["threshold"]
         step(grads)
         oracle.step(grads[0], SMALL)

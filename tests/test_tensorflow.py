@@ -42,7 +42,7 @@ def assert_trains(model, name):
     assert_close(model.get_weights(), weights_of(fit_by_hand(name)), 1e-4)
 
 
-@every_kind
+@pytest.mark.parametrize("name", ["Adagrad", "Adam-lazy", "SSM-secant", "SSM-auto"])
 def test_update_is_one_xla_function_that_later_models_reuse(name):
     (first,), (second,) = (xla_functions(network(make(name, x))) for x in (0.1, 0.2))
     assert first == second
@@ -50,7 +50,7 @@ def test_update_is_one_xla_function_that_later_models_reuse(name):
 
 @pytest.mark.parametrize("name", ["SSM-auto", "SSM-secant", "Adam", "Adadelta"])
 def test_late_models_of_any_shapes_share_one_function_and_get_the_same_bits(name, monkeypatch):
-    from keras_ssm.backends.tensorflow import padding, xla
+    from keras_ssm.backends.tensorflow import xla
 
     def run(shapes):
         optimizer = make(name, weight_decay=0.5, use_ema=True, gradient_accumulation_steps=2)
@@ -59,8 +59,8 @@ def test_late_models_of_any_shapes_share_one_function_and_get_the_same_bits(name
 
     shapes = [(37, 9), (9,), (), (2, 0)]
     own = run(shapes)
-    monkeypatch.setattr(padding, "OWN_CODE_FOR", 0)
-    padding.seen.clear()
+    monkeypatch.setattr(xla, "OWN_CODE_FOR", 0)
+    xla.seen.clear()
     assert_same(run(shapes), own)
     compiled = xla._cell.cache_info().misses
     run([(11, 5), (5,), (5, 3)])

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from support import (
     SETTINGS,
     assert_close,
+    assert_same,
     draw,
     drive,
     expected,
@@ -54,7 +55,7 @@ def operations(optimizer, weights):
     return counts
 
 
-@pytest.mark.parametrize("name", [x for x in SETTINGS if not x.startswith("Eigen")])
+@pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize("features", [{}, FEATURES])
 def test_operations_do_not_grow_with_the_number_of_weights(name, features):
     few, many = (operations(make(name, **features), count) for count in (4, 100))
@@ -69,6 +70,16 @@ def test_monitor_adds_no_operation_for_each_weight_and_no_wait():
     assert few == many
     assert not WAITS & many.keys()
     assert [counts.moving for _, counts in probes[1].take()] == [36, 9] * 50
+
+
+@pytest.mark.parametrize("name", ["EigenSSM", "SSM-auto"])
+def test_autocast_changes_no_bit_of_a_step(name):
+    import torch
+
+    start, gradients = draw(9, [(6, 3), (6, 3), (5, 2), (3,)])
+    with torch.autocast("cpu"):
+        inside = drive(make(name, clipnorm=2.0), start, gradients)
+    assert_same(inside, drive(make(name, clipnorm=2.0), start, gradients))
 
 
 def test_random_switch_does_not_wait():
@@ -90,7 +101,7 @@ def test_joined_and_single_steps_mix(name, shapes, seed):
     if name != "Adam-lazy":  # Its reference counts each weight's steps apart.
         gradients[2][0] = None
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("keras_ssm.backends.torch.joining.PIECE", 32)
+        patch.setattr("keras_ssm.backends.torch.batches.PIECE", 32)
         ours = drive(make(name, weight_decay=0.5), start, gradients)
     assert_close(ours, expected(name, start, gradients, decay=[0.5] * len(shapes)), 1e-4)
 

@@ -137,7 +137,7 @@ def _is_finite(weight: keras.Variable) -> bool:
 
 
 def _is_auto(optimizer: Composed) -> bool:
-    return getattr(optimizer, "threshold", None) in ("auto", "unguarded")
+    return getattr(optimizer, "threshold", None) == "auto"
 
 
 def _advice(counts: Counts, auto: bool) -> str | None:

@@ -1,6 +1,7 @@
 """Counts, inside the compiled step, of what the switch did."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 
@@ -8,11 +9,11 @@ import numpy as np
 from keras import ops
 
 from keras_ssm.backends import Tensor, Variable, arrays, path_of, storage
-from keras_ssm.backends.base.runner import Group
 from keras_ssm.backends.base.storage import Tally
-from keras_ssm.backends.base.types import Reuse, Scalars, Shape, Unit
+from keras_ssm.backends.base.types import Job, Shape, Traits, Values
 from keras_ssm.engine import Composed
-from keras_ssm.engine.program import Plan, Program
+from keras_ssm.engine.program import Plan, Stage
+from keras_ssm.engine.slots import Layout
 from keras_ssm.rules import Radius
 
 SAMPLES = 128  # Radii drawn from each weight in each step.
@@ -60,65 +61,49 @@ class Probe:
     def __init__(self, optimizer: Composed) -> None:
         self._weights: Sequence[Variable] = ()
         self._tally = Tally((0, 2 + BINS))
-        self._grids: dict[tuple[Shape, ...], _Grid] = {}
         optimizer.watch(self)
 
-    def prepare(self, units: Sequence[Unit]) -> None:
-        """Make the counters. A model may get its weights only in its first step."""
-        if not self._weights:
-            self._weights = [unit.weight for unit in units]
-            self._tally = storage.tally((len(units), 2 + BINS), units[0].weight)
+    def job(self, layout: Layout) -> Job:
+        """Return the job that counts what the switch is about to do."""
+        if not self._weights:  # A model may get its weights only in its first step.
+            self._weights = [unit.weight for unit in layout.units]
+            self._tally = storage.tally((len(self._weights), 2 + BINS), self._weights[0])
+        return Job(Stage(layout.constants, _observed), layout.jobs.reads, sink=self._add)
 
-    def observe(self, program: Program, groups: Sequence[Group], scalars: Scalars) -> None:
-        """Count what the switch is about to do."""
-        runner = program.runner
-
-        def job(units: Sequence[Unit], grads: Sequence[Tensor], scalars: Scalars) -> list[Tensor]:
-            plans, rows = program.plans(scalars), []
-            for unit, gradient in zip(units, grads, strict=True):
-                if runner.is_rows(gradient):
-                    gradient = runner.gradient(gradient, unit.weight, keep_rows=False)
-                rows.append(self._observed(program, plans(unit.traits.dtype), unit, gradient))
-            table = ops.concatenate(list(map(arrays.whole, rows)))
-            return [ops.concatenate([table[:, :2], _histograms(table[:, 2:])], axis=1)]
-
-        for group in groups:
-            (counts,) = runner.run(job, group, scalars, Reuse("observe"))
-            self._tally.add([i for unit in group[0] for i in unit.members], counts)
-
-    def _observed(self, program: Program, plan: Plan, unit: Unit, gradient: Tensor) -> Tensor:
-        """Return a row for each weight of a unit: two counts, and the bins of the sampled radii."""
-        formula, dtype = plan.formula, unit.traits.dtype
-        gradient = arrays.cast(gradient, dtype)
-        state = {name: arrays.cast(unit.slots[name], dtype) for name in unit.traits.slots}
-        weight = arrays.cast(unit.weight, dtype) if formula.promises.reads_weight else None
-        step = plan.step(unit.traits, weight)
-        gradient = plan.guarded(gradient, step)
-        keep, _ = formula.keep(state, gradient, step)
-        moving = formula.memory(state) != 0
-        if program.constants.lazy:
-            moving &= unit.touched(gradient)
-        # Only an eager step may keep tensors for the next one.
-        grids = self._grids if len(unit.members) > 1 else {}
-        grid = grids.get(unit.shapes) or grids.setdefault(unit.shapes, _Grid(unit.shapes))
-        counts = [grid.sums(moving & ~ops.cast(keep, "bool")), grid.sums(moving)]
-        if math.prod(gradient.shape) and isinstance(formula.switch, Radius):
-            sample = grid.sampler(step.count)
-            state = {name: sample(x) for name, x in state.items()}
-            velocity = formula.first.velocity(formula.memory(state), step)
-            radius = formula.switch.radius(state, sample(gradient), velocity, step)
-            found = ops.floor(ops.clip((ops.log2(radius) - LOWEST) * PER_OCTAVE, 0, BINS - 1))
-            usable = sample(moving) & ~ops.isnan(radius)
-            bins = ops.cast(arrays.where(usable, found, float(_NO_SAMPLE)), "int32")
-        else:
-            bins = ops.full((len(unit.members), SAMPLES), _NO_SAMPLE, "int32")
-        return ops.concatenate([*counts, bins], axis=1)
+    def _add(self, positions: Sequence[int], results: Sequence[Values]) -> None:
+        table = ops.concatenate([result["rows"] for result in results])
+        counts = ops.concatenate([table[:, :2], _histograms(table[:, 2:])], axis=1)
+        self._tally.add(list(positions), counts)
 
     def take(self) -> Iterator[tuple[str, Counts]]:
         """Yield for each weight the path of its layer, and its counts since the last call."""
         for weight, row in zip(self._weights, self._tally.take(), strict=True):
             radii = row[2:] * math.prod(weight.shape) / SAMPLES
             yield path_of(weight).rsplit("/", 1)[0], Counts(int(row[0]), int(row[1]), radii)
+
+
+def _observed(plan: Plan, traits: Traits, values: Values) -> Values:
+    """Return a row for each weight: two counts, and the bins of the sampled radii."""
+    formula, (state, gradient, step) = plan.formula, plan.unpacked(traits, values)
+    gradient = formula.guarded(gradient, step)
+    keep, _ = formula.keep(state, gradient, step)
+    moving = formula.memory(state) != 0
+    if (moved := plan.moved(traits, gradient)) is not None:
+        moving &= moved
+    # Only an eager step joins weights, and only that may keep tensors for the next one.
+    grid = _kept_grid(traits.joined) if traits.joined else _Grid([traits.form.shape])
+    counts = [grid.sums(moving & ~ops.cast(keep, "bool")), grid.sums(moving)]
+    if math.prod(gradient.shape) and isinstance(formula.switch, Radius):
+        sample = grid.sampler(step.count)
+        state = {name: sample(x) for name, x in state.items()}
+        velocity = formula.first.velocity(formula.memory(state), step)
+        radius = formula.switch.radius(state, sample(gradient), velocity, step)
+        found = ops.floor(ops.clip((ops.log2(radius) - LOWEST) * PER_OCTAVE, 0, BINS - 1))
+        usable = sample(moving) & ~ops.isnan(radius)
+        bins = ops.cast(arrays.where(usable, found, float(_NO_SAMPLE)), "int32")
+    else:
+        bins = ops.full((len(traits.joined) or 1, SAMPLES), _NO_SAMPLE, "int32")
+    return {"rows": ops.concatenate([*counts, bins], axis=1)}
 
 
 class _Grid:
@@ -147,6 +132,9 @@ class _Grid:
         """Sample at even distances, from a start that moves so that every coordinate has a turn."""
         places = (self._places + ops.cast(count, "int32") % self._spans) % self._spans + self._bases
         return lambda x: x[places] if self._joined else ops.take(ops.reshape(x, (-1,)), places)
+
+
+_kept_grid = functools.lru_cache(maxsize=256)(_Grid)
 
 
 def _histograms(bins: Tensor) -> Tensor:

@@ -1,206 +1,212 @@
-"""The parts of a step that a backend may compile. They use nothing but their arguments."""
+"""The step as pure functions, which use nothing but their arguments."""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+import math
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import keras
 
 from keras_ssm.backends import Tensor, arrays
-from keras_ssm.backends.base.runner import Runner
-from keras_ssm.backends.base.types import Descent, Move, Rewrite, Scalars, Traits, Unit
+from keras_ssm.backends.base.types import CHANGE, GRADIENT, WEIGHT, Function, Job, Traits, Values
 from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE, Formula
 from keras_ssm.rules.step import Step
 
-# The scalars of a step besides the live settings. The last two may be absent.
-RATE, COUNT, DECAY, SQUARES = "learning_rate", "iteration", "weight decay", "sum of squares"
-# Stands for SQUARES where the gradient has been through the guard already.
-GUARDED_SQUARES = "sum of squares, guarded"
+# The scalars of a step besides the live settings. The decay may be absent.
+RATE, COUNT, DECAY = "learning_rate", "iteration", ":decay"
+# Holds the scalars whose values Python has, as in `Step.known`, on a backend where there are any.
+KNOWN = ":known"
 # Starts the name of a scalar that `Rule.advance` returned.
-SHARED = "shared "
-Units = Sequence[Unit]
+SHARED = ":shared "
 
 
 @dataclasses.dataclass(frozen=True)
 class Constants:
-    """All that a compiled step holds as constants. The formula's live settings are blank."""
+    """All that a compiled step holds as constants.
 
-    formula: Formula
+    Attributes:
+        formula: With its live settings blank.
+        identity: Equal for formulas that are sure to have the same code.
+        scheduled: The live settings that follow a schedule.
+        dtypes: The wide dtypes of the weights.
+    """
+
+    formula: Formula = dataclasses.field(compare=False)
+    identity: Hashable
+    scheduled: tuple[str, ...]
+    dtypes: frozenset[str]
     lazy: bool
     ema_momentum: float | None
     ema_period: int | None
 
 
-@dataclasses.dataclass(frozen=True)
-class Program:
-    """The jobs of one update.
-
-    Attributes:
-        known: The scalars whose values Python has, as in `Step.known`.
-    """
-
-    constants: Constants
-    runner: Runner
-    known: Mapping[str, float]
-
-    def step(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
-        """Decay the weights and apply the formula."""
-        plans, stackable = self.plans(scalars), self.constants.formula.promises.stackable
-        alike: dict[tuple[Traits, str, int], tuple[Move, list[Descent]]] = {}
-        for unit, gradient in zip(units, grads, strict=True):
-            plan = plans(unit.traits.dtype)
-            decays = unit.traits.decays and DECAY in scalars
-            if decays and self.runner.is_rows(gradient) and not self.constants.lazy:
-                self.runner.rewrite(plan.decayed, [unit.weight])
-                decays = False
-            move = plan.move(unit, decays, gradient)
-            descent = Descent(unit.weight, [unit.slots[x] for x in unit.traits.slots], gradient)
-            if stackable and (limit := self.runner.stack_limit(descent)):
-                kind = (unit.traits, unit.weight.dtype, limit)
-                alike.setdefault(kind, (move, []))[1].append(descent)
-            else:
-                self.runner.descend(move, *descent)
-        for (_, _, limit), (move, descents) in alike.items():
-            self.runner.descend_together(move, descents, limit)
-
-    def sums(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> Any:
-        """Return the sum of each kind of term."""
-        plans, dtype = self.plans(scalars), keras.ops.dtype(scalars[RATE])
-        sums: dict[str, Tensor] = {}
-        for unit, gradient in zip(units, grads, strict=True):
-            plan, wide = plans(unit.traits.dtype), unit.traits.dtype
-            state = {name: arrays.cast(unit.slots[name], wide) for name in unit.traits.slots}
-            step = plan.step(unit.traits, arrays.cast(unit.weight, wide))
-            dense = self.runner.gradient(gradient, unit.weight, keep_rows=False)
-            for name, term in plan.formula.terms(state, dense, step).items():
-                sums[name] = sums.get(name, 0) + arrays.whole(arrays.cast(term, dtype))
-        return sums
-
-    def advance(self, model: Scalars, sums: Scalars, scalars: Scalars) -> tuple[Scalars, Scalars]:
-        """Return `scalars` with those that all weights share, and the new model slots."""
-        dtype = keras.ops.dtype(scalars[RATE])
-        plan = Plan(self, scalars, dtype)
-        model = {name: arrays.whole(arrays.cast(x, dtype)) + 0 for name, x in model.items()}
-        shared, new = plan.formula.advance(model, sums, plan.common)
-        shared = {k: arrays.cast(x, dtype) if type(x) is float else x for k, x in shared.items()}
-        return {**scalars, **{SHARED + name: x for name, x in shared.items()}}, new
-
-    def decay(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
-        """Decay the weights, for a subclass that takes the step itself."""
-        for unit in units:
-            if unit.traits.decays:
-                self.runner.rewrite(Plan(self, scalars, unit.traits.dtype).decayed, [unit.weight])
-
-    def accumulate(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
-        for unit, gradient in zip(units, grads, strict=True):
-            self.runner.rewrite(lambda total, x: [total + x], [unit.slots[ACCUMULATOR]], [gradient])
-
-    def clear(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
-        """Empty the accumulators."""
-        for unit in units:
-            self.runner.rewrite(lambda x: [keras.ops.zeros_like(x)], [unit.slots[ACCUMULATOR]])
-
-    def average(self, units: Units, grads: Sequence[Tensor], scalars: Scalars) -> None:
-        """Move the averages of `use_ema`, and write them to the weights when that is due."""
-        count, period = scalars[COUNT], self.constants.ema_period
-        later = count > 1
-        due = period and count % period == 0
-
-        def average(mean: Tensor, weight: Tensor) -> list[Tensor]:
-            moved = arrays.moving_mean(mean, weight, self.constants.ema_momentum or 0.0)
-            mean = arrays.where(later, moved, weight)
-            return [mean, arrays.where(due, mean, weight)] if period else [mean]
-
-        for unit in units:
-            pair = [unit.slots[AVERAGE], unit.weight]
-            self.runner.rewrite(average, *((pair, []) if period else (pair[:1], pair[1:])))
-
-    def plans(self, scalars: Scalars) -> Callable[[str], "Plan"]:
-        """Return the plan for each dtype."""
-        made: dict[str, Plan] = {}
-        return lambda dtype: made.get(dtype) or made.setdefault(dtype, Plan(self, scalars, dtype))
-
-    def guarded(self, unit: Unit, gradient: Tensor, scalars: Scalars) -> Tensor:
-        """Apply the guard alone, for a subclass that takes the step itself."""
-        if SQUARES not in scalars:
-            return gradient
-        plan, weight = Plan(self, scalars, unit.traits.dtype), unit.weight
-        step = plan.step(unit.traits, arrays.cast(weight, unit.traits.dtype))
-        return plan.guarded(self.runner.gradient(gradient, weight, keep_rows=False), step)
-
-    def guards(self, scalars: Scalars) -> Tensor:
-        """Return whether SSM's guard is on: a bool, unless only the step can tell."""
-        guard = self.constants.formula.guard
-        return guard.bind(scalars).guards(Step(None, None, known=self.known)) if guard else False
-
-
 class Plan:
     """The formula with the scalars of one update, for weights of one dtype."""
 
-    def __init__(self, program: Program, scalars: Scalars, dtype: str) -> None:
-        values = {name: arrays.cast(value, dtype) for name, value in scalars.items()}
-        self._constants, self._runner = program.constants, program.runner
-        self.formula = self._constants.formula.bind(values)
-        number = program.known.get(COUNT, scalars[COUNT])
-        promises = self._constants.formula.promises
-        overwrite = promises.built_in and promises.elementwise and not self._constants.lazy
-        step = Step(
-            values[RATE], values[COUNT], known=program.known, number=number, overwrite=overwrite
+    def __init__(self, constants: Constants, scalars: Values, dtype: str) -> None:
+        def cast(x: Tensor) -> Tensor:
+            return arrays.cast(x, dtype) if keras.backend.is_float_dtype(x.dtype) else x
+
+        self.constants, promises = constants, constants.formula.promises
+        known = dict.fromkeys(constants.scheduled, math.nan) | scalars.get(KNOWN, {})
+        values = {k: arrays.cast(scalars[k], dtype) for k in (RATE, COUNT, *constants.formula.live)}
+        self.formula = constants.formula.bind(values)
+        self.common = Step(
+            values[RATE],
+            values[COUNT],
+            known=known,
+            number=number(scalars),
+            overwrite=promises.built_in and promises.elementwise and not constants.lazy,
+            shared={k[len(SHARED) :]: cast(x) for k, x in scalars.items() if k.startswith(SHARED)},
         )
-        self._decay = values.get(DECAY)
-        if DECAY in values and not self.formula.first.takes_decay:
-            self._decay = step.rate * values[DECAY]
-        self._guard = self.formula.guard if SQUARES in values else None
-        squares = values.get(SQUARES, values.get(GUARDED_SQUARES))
-        shared = {
-            name.removeprefix(SHARED): values[name] if keras.backend.is_float_dtype(x.dtype) else x
-            for name, x in scalars.items()
-            if name.startswith(SHARED)
+        self._decay = cast(scalars[DECAY]) if DECAY in scalars else None
+        if DECAY in scalars and not self.formula.first.takes_decay:
+            self._decay = self.common.rate * self._decay
+
+    def unpacked(self, traits: Traits, values: Values) -> tuple[Values, Tensor, Step]:
+        """Return what a rule sees of one weight: its state, its gradient and the step."""
+        weight = values.get(WEIGHT) if self.constants.formula.promises.reads_weight else None
+        step = dataclasses.replace(self.common, index=traits.index, form=traits.form, weight=weight)
+        if traits.optional:
+            step = dataclasses.replace(step, overwrite=False)
+        return {name: values[name] for name in traits.slots}, values[GRADIENT], step
+
+    def moved(self, traits: Traits, gradient: Tensor) -> Tensor:
+        """Return a mask, to broadcast, of what takes a step. None stands for everything."""
+        if self.constants.lazy:
+            return arrays.touched(gradient, traits.joined)
+        return keras.ops.any(gradient != 0) if traits.optional else None
+
+    def terms(self, traits: Traits, values: Values) -> Values:
+        """Stage 1: return one weight's terms of the sums."""
+        terms = {
+            name: self.common.rate * 0 + x if isinstance(x, int | float) else arrays.whole(x)
+            for name, x in self.formula.terms(*self.unpacked(traits, values)).items()
         }
-        self.common = dataclasses.replace(step, squares=squares, shared=shared)
-        self._shared: dict[Traits, Rewrite] = {}
+        given = keras.ops.any(values[GRADIENT] != 0) if traits.optional else None
+        return _where(given, terms, {})
 
-    def step(self, traits: Traits, weight: Tensor) -> Step:
-        """Return what the rules see of one weight."""
-        if not self._constants.formula.promises.reads_weight:
-            weight = None
-        return dataclasses.replace(self.common, index=traits.index, form=traits.form, weight=weight)
-
-    def guarded(self, gradient: Tensor, step: Step) -> Tensor:
-        """Return the gradient that the formula gets."""
-        return self._guard.guarded(gradient, step) if self._guard else gradient
-
-    def move(self, unit: Unit, decays: bool, gradient: Tensor) -> Move:
-        """Return the step of one unit, for its backend to take."""
-        promises, lazy = self._constants.formula.promises, self._constants.lazy
-        change: Rewrite = functools.partial(self._change, unit, decays)
-        if len(unit.members) == 1 and not self._runner.is_rows(gradient):
-            change = self._shared.setdefault(unit.traits, self._runner.reusable(change))
-        return Move(
-            change,
-            late=tuple(name in promises.late for name in unit.traits.slots),
-            elementwise=promises.elementwise and not lazy,
-            blind=not (decays or promises.reads_weight),
-            linear=promises.linear and not decays,
-        )
-
-    def decayed(self, weight: Tensor) -> list[Tensor]:
-        weight -= self._decay * weight
-        return [weight]
-
-    def _change(self, unit: Unit, decays: bool, weight: Tensor, *tensors: Tensor) -> list[Tensor]:
-        *slots, gradient = tensors
-        state = dict(zip(unit.traits.slots, slots, strict=True))
-        step = self.step(unit.traits, weight)
+    def descend(self, traits: Traits, values: Values, guard: bool = True) -> Values:
+        """Stage 3: decay one weight and apply the formula."""
+        state, gradient, step = self.unpacked(traits, values)
+        decays = traits.decays and self._decay is not None
         if decays and self.formula.first.takes_decay:
-            step, decays = dataclasses.replace(step, decay=self._decay * weight), False
-        change, new = self.formula(state, self.guarded(gradient, step), step)
+            step, decays = dataclasses.replace(step, decay=self._decay * values[WEIGHT]), False
+        guarded = self.formula.guarded(gradient, step) if guard else gradient
+        change, new = self.formula(state, guarded, step)
         if decays:
-            change = arrays.add_product(change, self._decay, weight)
-        results = [change, *(new[name] for name in state)]
-        if self._constants.lazy:
-            touched = unit.touched(gradient)
-            pairs = zip(results, (0.0, *slots), strict=True)
-            return [arrays.where(touched, moved, resting) for moved, resting in pairs]
-        return results
+            change = arrays.add_product(change, self._decay, values[WEIGHT])
+        new = {CHANGE: change, **{name: new[name] for name in state if name in new}}
+        return _where(self.moved(traits, gradient), new, state)
+
+    def guard(self, traits: Traits, values: Values) -> Values:
+        """Apply SSM's guard alone, for a subclass that takes the step itself."""
+        return {GRADIENT: self.formula.guarded(*self.unpacked(traits, values)[1:])}
+
+    def maintain(self, traits: Traits, values: Values, index: int) -> Values:
+        """Do one of the rules' periodic tasks for one weight."""
+        state, gradient, step = self.unpacked(traits, values)
+        new = self.formula.upkeep()[index].update(state, gradient, step)
+        return _where(self.moved(traits, gradient), new, state)
+
+    def decay(self, traits: Traits, values: Values) -> Values:
+        """Decay one weight, for a subclass that takes the step itself."""
+        new = {CHANGE: self._decay * values[WEIGHT]} if traits.decays else {}
+        return _where(keras.ops.any(values[GRADIENT] != 0) if traits.optional else None, new, {})
+
+    def average(self, traits: Traits, values: Values) -> Values:
+        """Move the average of `use_ema`, and write it to the weight when that is due."""
+        step, period, weight = self.common, self.constants.ema_period, values[WEIGHT]
+        mean = arrays.moving_mean(values[AVERAGE], weight, self.constants.ema_momentum or 0.0)
+        mean = arrays.where(step.once("later", lambda: step.count > 1), mean, weight)
+        if not period:
+            return {AVERAGE: mean}
+        due = step.once("due", lambda: arrays.cast(step.number % period, traits.dtype) == 0)
+        return {AVERAGE: mean, WEIGHT: arrays.where(due, mean, weight)}
+
+
+def number(scalars: Values) -> Tensor:
+    """Return the number t of this update: an integer, in a tensor unless Python knows it."""
+    return scalars.get(KNOWN, {}).get(COUNT, scalars[COUNT])
+
+
+def _where(mask: Tensor, new: Values, old: Values) -> Values:
+    if mask is None:
+        return new
+    return {name: arrays.where(mask, x, old.get(name, 0.0)) for name, x in new.items()}
+
+
+@dataclasses.dataclass(frozen=True)
+class Stage:
+    """A function of a `Plan`, a weight's traits and its values, as a `Job` binds it."""
+
+    constants: Constants
+    function: Callable[..., Values]
+    arguments: tuple[Hashable, ...] = ()
+
+    def __call__(self, scalars: Values) -> Function:
+        plans = {x: Plan(self.constants, scalars, x) for x in self.constants.dtypes}
+        return lambda traits, x: self.function(plans[traits.dtype], traits, x, *self.arguments)
+
+
+def advance(
+    constants: Constants, model: Values, sums: Values, scalars: Values
+) -> tuple[Values, Values]:
+    """Stage 2: return `scalars` with those that all weights share, and the new model slots."""
+    dtype = max(constants.dtypes)
+    plan = Plan(constants, scalars, dtype)
+    sums = {name: arrays.cast(x, dtype) for name, x in sums.items()}
+    shared, new = plan.formula.advance(model, sums, plan.common)
+    tensors = {
+        SHARED + k: arrays.cast(x, dtype) if type(x) is float else x for k, x in shared.items()
+    }
+    return {**scalars, **tensors}, new
+
+
+def _accumulate(scalars: Values) -> Function:
+    return lambda traits, values: {ACCUMULATOR: values[ACCUMULATOR] + values[GRADIENT]}
+
+
+def _clear(scalars: Values) -> Function:
+    return lambda traits, values: {ACCUMULATOR: keras.ops.zeros_like(values[ACCUMULATOR])}
+
+
+def _due(due: Callable[[Any], Any], scalars: Values) -> Tensor:
+    return due(number(scalars))
+
+
+class Jobs:
+    """All that one optimizer asks a backend to do to its weights.
+
+    Attributes:
+        step: The formula, and then the rules' periodic tasks.
+        bare_step: The same, for a gradient that has been through SSM's guard.
+        finish: What follows for all weights: the average, and emptying the accumulators.
+    """
+
+    def __init__(self, constants: Constants, kinds: Sequence[Traits], accumulates: bool) -> None:
+        formula, promises = constants.formula, constants.formula.promises
+        slots = tuple(dict.fromkeys(name for traits in kinds for name in traits.slots))
+        decays, stage = any(x.decays for x in kinds), functools.partial(Stage, constants)
+        self.reads = reads = (GRADIENT, *slots, *[WEIGHT] * (promises.reads_weight or decays))
+        flat = promises.joinable and not constants.lazy
+        linear = promises.linear and not (decays or constants.lazy)
+        descend = Job(stage(Plan.descend), reads, (CHANGE, *slots), flat, linear, promises.late)
+        upkeep = [
+            Job(stage(Plan.maintain, (i,)), reads, x.slots, due=functools.partial(_due, x.due))
+            for i, x in enumerate(formula.upkeep())
+            if set(x.slots) & set(slots)
+        ]
+        self.terms = Job(stage(Plan.terms), reads, flat=flat) if promises.advances else None
+        self.advance = functools.partial(advance, constants) if promises.advances else None
+        self.step = (descend, *upkeep)
+        self.bare_step = (dataclasses.replace(descend, bind=stage(Plan.descend, (False,))), *upkeep)
+        self.guard = Job(stage(Plan.guard), reads) if formula.guard else None
+        decay = Job(stage(Plan.decay), (GRADIENT, WEIGHT), (CHANGE,), flat)
+        self.decay = (decay,) * (decays and not formula.first.takes_decay)
+        self.accumulate = Job(_accumulate, (GRADIENT, ACCUMULATOR), (ACCUMULATOR,), flat=True)
+        pair = (AVERAGE, WEIGHT)
+        average = Job(stage(Plan.average), pair, pair[: 1 + bool(constants.ema_period)], flat=True)
+        clear = Job(_clear, (ACCUMULATOR,), (ACCUMULATOR,), flat=True)
+        self.finish = (average,) * (constants.ema_momentum is not None) + (clear,) * accumulates

@@ -7,9 +7,10 @@ from typing import Any
 import keras
 import numpy as np
 
-from keras_ssm.backends import Variable, is_trained, path_of, storage, wide
+from keras_ssm.backends import ActiveRunner, Variable, is_trained, path_of, storage, wide
+from keras_ssm.backends.base.runner import Runner
 from keras_ssm.backends.base.types import Form, Traits, Unit
-from keras_ssm.engine.program import Constants
+from keras_ssm.engine.program import Constants, Jobs
 from keras_ssm.engine.settings import WithSettings
 from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE
 from keras_ssm.rules.step import Slot
@@ -27,6 +28,8 @@ class Layout:
     """
 
     constants: Constants
+    jobs: Jobs
+    runner: Runner
     units: list[Unit]
     dtype: str
     model: dict[str, keras.Variable]
@@ -94,10 +97,19 @@ class WithSlots(WithSettings):
 
     def _lay_out(self, units: list[Unit]) -> Layout:
         formula = self._formula.bind(dict.fromkeys(self._formula.live))
-        momentum = self.ema_momentum if self.use_ema else None
-        constants = Constants(formula, self.lazy, momentum, self.ema_overwrite_frequency)
-        exact = any(unit.traits.dtype == "float64" for unit in units)
-        return Layout(constants, units, "float64" if exact else "float32", {})
+        promises, kinds = formula.promises, [unit.traits for unit in units]
+        constants = Constants(
+            formula,
+            identity=formula if promises.built_in else object(),
+            scheduled=tuple(name for name in formula.live if name not in self._ledger.scalars),
+            dtypes=frozenset([traits.dtype for traits in kinds] or ["float32"]),
+            lazy=self.lazy,
+            ema_momentum=self.ema_momentum if self.use_ema else None,
+            ema_period=self.ema_overwrite_frequency,
+        )
+        jobs = Jobs(constants, kinds, bool(self.gradient_accumulation_steps))
+        runner = ActiveRunner(units, promises.joinable, promises.stackable)
+        return Layout(constants, jobs, runner, units, max(constants.dtypes), {})
 
     def _make_slots(
         self, weights: Sequence[Variable], wanted: Sequence[Mapping[str, Slot]]
@@ -132,6 +144,8 @@ class WithSlots(WithSettings):
         keys = [(index, name) for name in (AVERAGE, ACCUMULATOR, *names)]
         slots = {key[1]: made[key][0] for key in keys if key in made}
         decays = bool(self.weight_decay and self._decays(weight))
-        position = index if self._formula.promises.indexed else None
-        traits = Traits(Form.of(weight), wide(weight.dtype), decays, position, names)
-        return Unit(weight, slots, traits, (index,), (traits.form.shape,))
+        promises = self._formula.promises
+        # An element-wise rule ignores the kind of weight, so that all of one shape share its code.
+        form = Form(tuple(weight.shape)) if promises.elementwise else Form.of(weight)
+        position = index if promises.indexed else None
+        return Unit(weight, slots, Traits(form, wide(weight.dtype), decays, position, names))

@@ -5,173 +5,166 @@ weights on every micro-batch. This one sums first and then acts as one device.
 """
 
 import contextvars
-import dataclasses
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any, Protocol
 
 import keras
 
-from keras_ssm.backends import Tensor, Variable, arrays, is_trained
-from keras_ssm.backends.base.runner import Group
-from keras_ssm.backends.base.types import Reuse, Scalars, Unit
-from keras_ssm.engine.program import COUNT, DECAY, GUARDED_SQUARES, RATE, SHARED, SQUARES, Program
+from keras_ssm.backends import ActiveRunner, Tensor, Variable, arrays
+from keras_ssm.backends.base.runner import Gradients
+from keras_ssm.backends.base.types import GRADIENT, Job, Program, Values
+from keras_ssm.engine.program import COUNT, DECAY, KNOWN, RATE
+from keras_ssm.engine.slots import Layout
+from keras_ssm.engine.state import WithState
 from keras_ssm.rules.formula import ACCUMULATOR
 
-# By the position of the weight.
-Gradients = Mapping[int, Tensor]
-# The scalars, on their way through a subclass's `update_step`, which has no argument for them.
-_SCALARS = contextvars.ContextVar[Scalars | None]("scalars", default=None)
+# The scalars of an update while a subclass's `update_step` runs, which has no argument for them.
+_SCALARS = contextvars.ContextVar[Values | None]("scalars", default=None)
 
 
 class Observer(Protocol):
     """Sees each update just before it is applied."""
 
-    def prepare(self, units: Sequence[Unit]) -> None:
-        """Called outside any branch or replica, with one unit for each weight."""
-
-    def observe(self, program: Program, groups: Sequence[Group], scalars: Scalars) -> None:
-        """Called with the gradients that the step will use."""
+    def job(self, layout: Layout) -> Job:
+        """Return what to run before the step. It is called outside any branch or replica."""
 
 
-@dataclasses.dataclass(frozen=True)
-class Update:
-    """One call of `apply`, with all that the optimizer hands over for it.
+class WithUpdate(WithState):
+    """An optimizer that steps its weights by its formula."""
 
-    Attributes:
-        units: One for each of the optimizer's weights.
-        scalars: Reads the scalars of the step, on the replica that calls it.
-        state: Returns every variable that a step may write.
-        clip: Clips dense gradients, if the user asked for that.
-        own_step: The `update_step` of a subclass that overrides it.
-        starts_guarded: Whether the optimizer was constructed with SSM's guard on.
-        model: The model slots.
-        rate: The learning rate's variable, if it has one.
-    """
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._observer: Observer | None = None
 
-    program: Program
-    units: Sequence[Unit]
-    scalars: Callable[[], Scalars]
-    state: Callable[[], list[Variable]]
-    clip: Callable[[list[Tensor]], list[Tensor]] | None = None
-    own_step: Callable[[Tensor, Variable, Tensor], None] | None = None
-    observer: Observer | None = None
-    starts_guarded: bool = False
-    model: Mapping[str, Variable] = dataclasses.field(default_factory=dict)
-    rate: Variable = None
+    def watch(self, observer: Observer | None) -> None:
+        """Show `observer` the steps that are traced from now on. None ends that."""
+        self._observer = observer
 
-    def apply(self, grads: Gradients, period: int | None, last: Callable[[], Tensor]) -> None:
-        """Take a step, or with a `period`, accumulate until `last` says that it is over."""
+    @ActiveRunner.plain
+    def apply(
+        self, grads: Sequence[Tensor], trainable_variables: Sequence[Variable] | None = None
+    ) -> None:
+        """Update the weights from gradients, which may be sparse or None."""
+        grads, layout = list(grads), self._layout
+        weights = self._built_on() if trainable_variables is None else list(trainable_variables)
+        if len(grads) == len(weights):
+            dtype = layout.dtype if self.built else "float64"
+            grads = layout.runner.gradients(grads, weights, self._keeps_rows(), dtype)
+        elif trainable_variables is not None:
+            raise ValueError(
+                "Each weight needs one gradient or None. "
+                f"Received: {len(grads)} gradients for {len(weights)} weights"
+            )
+        super().apply(grads, None if trainable_variables is None else weights)
+        self._layout.runner.counted(self._batches())
 
-        def on_one(summed: list[Tensor]) -> None:
-            local = dict(zip(grads, summed, strict=True))
-            self._accumulate(local, period, last()) if period else self._update(local)
+    def update_step(self, gradient: Tensor, variable: Variable, learning_rate: Tensor) -> None:
+        """Apply the formula to one weight, without clipping, weight decay or SSM's guard.
 
-        if self.observer:
-            self.observer.prepare(self.units)
-        self.program.runner.on_replicas(on_one, list(grads.values()), self.units[0].weight)
+        `apply` calls this only if a subclass overrides it, after it has clipped, guarded and
+        decayed. A first moment that `takes_decay` gets the decay here. Called from elsewhere, it
+        takes all sums over the weights as 0, and leaves the model slots as they are.
+        """
+        layout, outer = self._layout, _SCALARS.get()
+        scalars = {**(outer or self._scalars()), RATE: arrays.cast(learning_rate, layout.dtype)}
+        if not self._formula.first.takes_decay:
+            scalars.pop(DECAY, None)
+        grads = {
+            self._index(variable): layout.runner.gradient(gradient, variable, self._keeps_rows())
+        }
+        program = Program(layout.jobs.bare_step, advance=None if outer else layout.jobs.advance)
+        layout.runner.xla = self._allows_xla()
+        layout.runner.run(program, grads, scalars, self._model_values())
 
-    def step(self, grads: Gradients, scalars: Scalars) -> None:
-        """Apply the formula, to gradients that need no guard or have been through it."""
-        if (outer := _SCALARS.get()) is None:
-            scalars = self.program.advance(self.model, {}, scalars)[0]
-        else:
-            scalars = {**scalars, **{k: x for k, x in outer.items() if k.startswith(SHARED)}}
-            scalars |= {GUARDED_SQUARES: outer[SQUARES]} if SQUARES in outer else {}
-        self._run("step", self._groups(grads), scalars)
+    def _advance(self, grads: list[Tensor], variables: list[Variable]) -> None:
+        layout = self._layout
+        layout.runner.xla = self._allows_xla()
+        watch = (self._observer.job(layout),) if self._observer else ()
+        take = self._accumulate if self.gradient_accumulation_steps else self._update
+        by_position = dict(zip(map(self._index, variables), grads, strict=True))
+        layout.runner.on_replicas(functools.partial(take, watch))(by_position)
 
-    def _accumulate(self, grads: Gradients, period: int, last: Tensor) -> None:
-        self._run("accumulate", self._groups(grads), {})
+    def _accumulate(self, watch: tuple[Job, ...], grads: Gradients) -> None:
+        layout, runner, period = self._layout, self._layout.runner, self.gradient_accumulation_steps
+        runner.run(Program((layout.jobs.accumulate,)), grads, {}, {})
 
         def update() -> None:
-            totals = {i: self.units[i].slots[ACCUMULATOR] for i in self._trained}
-            sums = [arrays.cast(total, total.dtype) for total in totals.values()]
-            means = dict(zip(totals, arrays.divide_all(sums, period), strict=True))
-            self._update(means, absent=[i for i in totals if i not in grads])
-            self._run("clear", self._everything(), {})
+            totals = [layout.units[i].slots[ACCUMULATOR] for i in runner.trained]
+            means = arrays.divide_all([arrays.cast(x, x.dtype) for x in totals], period)
+            # A weight that has no gradient in this micro-batch may have had one in another.
+            optional = frozenset(runner.trained).difference(grads)
+            self._update(watch, dict(zip(runner.trained, means, strict=True)), optional)
 
-        self.program.runner.when(last, update, self.state())
+        batches = runner.known(self._batches())
+        batches = keras.ops.convert_to_tensor(self._batches()) if batches is None else batches
+        runner.when((batches + 1) % period == 0, update, self._built_on() + self.variables)
 
-    def _update(self, grads: Gradients, absent: Sequence[int] = ()) -> None:
-        """Take one step. `grads` also covers `absent`, whose last micro-batch gave None."""
-        program, runner, scalars = self.program, self.program.runner, self.scalars()
-        tensors = list(grads.values())
-        guards = program.guards(scalars)
-        if self.clip or (guards is not False and any(map(runner.is_rows, tensors))):
-            tensors = runner.on_values(self.clip or list, tensors)
-        grads = dict(zip(grads, tensors, strict=True))
-        earlier = {i: grads.pop(i) for i in absent}
-        groups = self._groups(grads)
-        if guards is not False:
-            inputs = [*(x for _, grouped in groups for x in grouped), *earlier.values()]
-            scalars = {**scalars, SQUARES: self._squares(inputs, guards, scalars[RATE])}
-        if program.constants.formula.promises.advances:
-            scalars = self._advanced(groups, earlier, scalars)
-        if self.observer:
-            self.observer.observe(program, groups, scalars)
-        self._step(grads, groups, scalars)
-        for i, gradient in earlier.items():
-            step = functools.partial(
-                self._step, {i: gradient}, self._groups({i: gradient}), scalars
-            )
-            runner.when(keras.ops.any(gradient != 0), step, self.state())
-        if program.constants.ema_momentum is not None:
-            self._run("average", self._everything(), {COUNT: scalars[COUNT]})
+    def _update(
+        self, watch: tuple[Job, ...], grads: Gradients, optional: frozenset[int] = frozenset()
+    ) -> None:
+        layout, runner, jobs = self._layout, self._layout.runner, self._layout.jobs
+        if self.clipnorm or self.clipvalue or self.global_clipnorm:
+            clipped = runner.on_values(self._clipped, list(grads.values()))
+            grads = dict(zip(grads, clipped, strict=True))
+        if self.weight_decay and self._keeps_rows() and not self.lazy:  # All rows must decay.
+            decaying = {i: x for i, x in grads.items() if layout.units[i].traits.decays}
+            grads = {**grads, **runner.densified(decaying)}
+        overridden = type(self).update_step is not WithUpdate.update_step
+        last = () if overridden else jobs.step + jobs.finish
+        program = Program(watch + last, jobs.terms, jobs.advance, optional)
+        scalars, new = runner.run(program, grads, self._scalars(), self._model_values())
+        if overridden:
+            self._through_update_step(grads, scalars, optional)
+        variables = layout.model | {RATE: self._rate_variable()}
+        names = [name for name in new if variables[name] is not None]
+        runner.assign([variables[name] for name in names], [new[name] for name in names])
 
-    def _advanced(self, groups: Sequence[Group], earlier: Gradients, scalars: Scalars) -> Scalars:
-        """Sum the terms and advance the model slots. Return the scalars for the step."""
-        parts = self._run("sums", groups, scalars)
-        for i, gradient in earlier.items():
-            (terms,) = self._run("sums", self._groups({i: gradient}), scalars)
-            given = keras.ops.any(gradient != 0)
-            parts.append({k: arrays.where(given, x, 0.0) for k, x in dict(terms).items()})
-        sums: dict[str, Tensor] = {}
-        for name, term in (pair for part in parts for pair in dict(part).items()):
-            sums[name] = sums.get(name, 0) + term
-        scalars = {**scalars, RATE: scalars[RATE] + 0}  # On torch, it is the variable itself.
-        scalars, new = self.program.advance(self.model, sums, scalars)
-        for name, value in new.items():
-            if (variable := self.rate if name == RATE else self.model[name]) is not None:
-                self.program.runner.rewrite(lambda _, x: [x], [variable], [value])
-        return scalars
-
-    def _squares(self, grads: Sequence[Tensor], guards: Tensor, rate: Tensor) -> Tensor:
-        """Return what the guard needs. The sum reads every gradient, so a branch may save it."""
-        total = functools.partial(arrays.sum_of_squares, grads, keras.ops.dtype(rate))
-        return total() if self.starts_guarded else arrays.cond(guards, total, lambda: 0 * rate)
-
-    def _step(self, grads: Gradients, groups: Sequence[Group], scalars: Scalars) -> None:
-        if not self.own_step:
-            self._run("step", groups, scalars)
-            return
-        grads = {i: self.program.guarded(self.units[i], x, scalars) for i, x in grads.items()}
-        if DECAY in scalars and not self.program.constants.formula.first.takes_decay:
-            self._run("decay", groups, scalars)
+    def _through_update_step(
+        self, grads: Gradients, scalars: Values, optional: frozenset[int]
+    ) -> None:
+        """Take stage 3 one weight at a time, through the method of a subclass."""
+        runner, jobs = self._layout.runner, self._layout.jobs
+        dense = runner.densified(grads) if jobs.guard or jobs.decay else {}
+        if jobs.guard:
+            guarded = runner.map(jobs.guard, runner.singles(dense), scalars)
+            grads = {i: found[GRADIENT] for i, found in zip(dense, guarded, strict=True)}
+        runner.run(Program(jobs.decay, optional=optional), dense, scalars, {})
         token = _SCALARS.set(scalars)
         try:
             for i, gradient in grads.items():
-                self.own_step(gradient, self.units[i].weight, scalars[RATE])
+                weight = runner.units[i].weight
+                step = functools.partial(self.update_step, gradient, weight, scalars[RATE])
+                if i in optional:
+                    runner.when(keras.ops.any(gradient != 0), step, [weight, *self.variables])
+                else:
+                    step()
         finally:
             _SCALARS.reset(token)
+        runner.run(Program(jobs.finish), {}, scalars, {})
 
-    @property
-    def _trained(self) -> list[int]:
-        return [i for i, unit in enumerate(self.units) if is_trained(unit.weight)]
+    def _keeps_rows(self) -> bool:
+        return (self.lazy or self._formula.promises.sparse) and not self.gradient_accumulation_steps
 
-    def _everything(self) -> list[Group]:
-        return self._groups(dict.fromkeys(self._trained))
+    def _clipped(self, grads: list[Tensor]) -> list[Tensor]:
+        return arrays.clip_all(grads, self.clipvalue) if self.clipvalue else self._clip(grads)
 
-    def _groups(self, inputs: Gradients) -> list[Group]:
-        return self.program.runner.groups(self.units, inputs, self._joinable)
+    def _model_values(self) -> Values:
+        layout = self._layout
+        return {
+            name: arrays.whole(arrays.cast(x, layout.dtype)) for name, x in layout.model.items()
+        }
 
-    @property
-    def _joinable(self) -> bool:
-        promises = self.program.constants.formula.promises
-        return promises.elementwise and not promises.indexed
-
-    def _run(self, name: str, groups: Sequence[Group], scalars: Scalars) -> list[Any]:
-        program, constants = self.program, self.program.constants
-        shared = constants.formula.promises.built_in
-        key = (name, constants, *program.known) if shared else name
-        reuse = Reuse(key, shared, flat=shared and self._joinable and not constants.lazy)
-        return [program.runner.run(getattr(program, name), x, scalars, reuse) for x in groups]
+    def _scalars(self) -> Values:
+        """Return the rate, the number t of this update, the live settings and the decay."""
+        live, variables, read = self._formula.live, self._ledger.scalars, self._layout.runner.known
+        values = {RATE: self.learning_rate} | {name: self._live_value(name) for name in live}
+        if self.weight_decay:
+            values[DECAY] = self.weight_decay
+        dtype = self._layout.dtype
+        scalars = {name: arrays.whole(arrays.cast(x, dtype)) for name, x in values.items()}
+        scalars[COUNT] = arrays.whole(keras.ops.convert_to_tensor(self.iterations)) + 1
+        if (batches := read(self._batches())) is not None:
+            scalars[KNOWN] = {name: read(variables[name]) for name in live if name in variables}
+            scalars[KNOWN][COUNT] = batches // (self.gradient_accumulation_steps or 1) + 1
+        return scalars

@@ -29,8 +29,7 @@ def upgraded(
 
 def upgraded_settings(settings: Mapping[str, Any], formula: Formula) -> dict[str, Any]:
     """Return stored settings, be they entries or part of the origin, with today's numbers."""
-    retired = isinstance(formula.switch, Radius) and "unguarded" not in Radius.words["threshold"]
-    if retired and settings.get("threshold") == _UNGUARDED:
+    if isinstance(formula.switch, Radius) and settings.get("threshold") == _UNGUARDED:
         return {**settings, "threshold": _AUTO}
     return dict(settings)
 

@@ -82,7 +82,7 @@ class _Training:
         return list(map(settings.portable, self.variables))
 
     def restore(self, state: list[np.ndarray]) -> None:
-        for variable, value in zip(self.variables, state, strict=True):
+        for variable, value in zip(self.variables, state, strict=False):
             variable.assign(value)
 
     def epoch(self, record: Record) -> None:

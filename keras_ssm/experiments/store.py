@@ -83,7 +83,8 @@ class Files:
             try:
                 with path.open("rb") as stream, np.lib.npyio.NpzFile(stream) as file:
                     state = [file[f"arr_{i}"] for i in range(len(file.files))]
-                if [x.shape for x in state] == list(shapes):
+                # State from before the rules had model slots lacks these scalars, which come last.
+                if [x.shape for x in state] + [()] * (len(shapes) - len(state)) == list(shapes):
                     return state
                 raise ValueError("it holds other variables")
             except (OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile) as error:

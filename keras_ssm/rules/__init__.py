@@ -15,7 +15,7 @@ from keras_ssm.rules.second import (
     One,
     SumOfSquares,
 )
-from keras_ssm.rules.step import Slot, Step
+from keras_ssm.rules.step import Slot, Step, Upkeep
 from keras_ssm.rules.switches import Random, Sign
 
 __all__ = [
@@ -45,5 +45,6 @@ __all__ = [
     "Step",
     "SumOfSquares",
     "Switch",
+    "Upkeep",
     "Velocity",
 ]

@@ -15,7 +15,7 @@ import keras
 from keras_ssm.backends import Tensor, arrays
 from keras_ssm.backends.base.types import Form
 from keras_ssm.checks import Range, flag
-from keras_ssm.rules.step import Slot, Step
+from keras_ssm.rules.step import Slot, Step, Upkeep
 
 Schedule = keras.optimizers.schedules.LearningRateSchedule
 State = Mapping[str, Tensor]
@@ -38,7 +38,8 @@ class Rule:
         late: Slots whose old value is needed for more than their new one. XLA would copy them
             if it were not told to store them last. This affects speed only.
         elementwise: Declares that no coordinate depends on another, so that the engine may work
-            on a tensor piece by piece, or on several tensors as one. Not inherited.
+            on a tensor piece by piece, or on several tensors as one. Its `terms` must then be sums
+            over coordinates. Not inherited.
         sparse: Declares that a zero gradient leaves the state and the weight as they are, so that
             the engine may skip untouched rows. Needs `elementwise`. Not inherited.
     """
@@ -103,6 +104,10 @@ class Rule:
         schedule.
         """
         return {}, {}
+
+    def upkeep(self) -> tuple[Upkeep, ...]:
+        """Return the periodic tasks that follow the step, in their order."""
+        return ()
 
     def settings(self) -> dict[str, Any]:
         """Return the fields by name."""

@@ -41,7 +41,7 @@ class Velocity(FirstMoment):
 
     def _next(self, velocity: Tensor, gradient: Tensor, step: Step, overwrite: bool) -> Tensor:
         decayed = arrays.product(velocity, self.momentum, overwrite)
-        return arrays.add_product(decayed, step.rate, gradient, overwrite=True)
+        return arrays.add_product(decayed, step.rate, gradient, overwrite=step.overwrite)
 
 
 @register

@@ -13,9 +13,9 @@ from keras_ssm.backends import Tensor, arrays
 from keras_ssm.backends.base.types import Form
 from keras_ssm.rules.base import FirstMoment, Rule, SecondMoment, State, Switch
 from keras_ssm.rules.first import Gradient, Velocity
-from keras_ssm.rules.radius import Radius
+from keras_ssm.rules.radius import Guard, Radius
 from keras_ssm.rules.second import One
-from keras_ssm.rules.step import Slot, Step
+from keras_ssm.rules.step import Slot, Step, Upkeep
 
 # The slots that Keras's own features keep.
 AVERAGE, ACCUMULATOR = "average", "gradient_accumulator"
@@ -70,17 +70,31 @@ class Formula:
             linear=[type(rule) for rule in rules] == [Gradient, One],
             indexed=any(rule.indexed for rule in rules),
             reads_weight=any(rule.reads_weight for rule in rules),
-            late=frozenset(name for rule in rules for name in rule.late),
-            advances=any(type(rule).advance is not Rule.advance for rule in rules),
+            late=tuple(name for rule in rules for name in rule.late),
+            advances=any(type(rule).advance is not Rule.advance for rule in self._summing),
             built_in=built_in,
-            stackable=built_in and not any(rule.elementwise for rule in rules),
+            stackable=built_in and not (elementwise or self.switch),
         )
 
-    @property
-    def guard(self) -> Radius | None:
-        """The switch, if it can bound the step. That takes a step which is a sum of past ηg."""
+    @functools.cached_property
+    def guard(self) -> Guard | None:
+        """What bounds SSM's step. That takes a step which is a sum of past ηg."""
         plain = isinstance(self.first, Velocity) and isinstance(self.second, One)
-        return self.switch if plain and isinstance(self.switch, Radius) else None
+        if plain and isinstance(self.switch, Radius) and self.switch.curvature == "history":
+            return Guard(self.switch)
+        return None
+
+    @property
+    def _summing(self) -> list[Rule]:
+        return [*self.rules, self.guard] if self.guard else self.rules
+
+    def guarded(self, gradient: Tensor, step: Step) -> Tensor:
+        """Return the gradient that the rules get."""
+        return self.guard.guarded(gradient, step) if self.guard else gradient
+
+    def upkeep(self) -> list[Upkeep]:
+        """Return the periodic tasks of all rules."""
+        return [task for rule in self.rules for task in rule.upkeep()]
 
     def slots_for(self, form: Form) -> dict[str, Slot]:
         """Return every slot of one weight."""
@@ -90,19 +104,21 @@ class Formula:
 
     def model_slots(self) -> dict[str, float]:
         """Return the scalars that the rules keep once for the model."""
-        pairs = [pair for rule in self.rules for pair in rule.model_slots().items()]
+        pairs = [pair for rule in self._summing for pair in rule.model_slots().items()]
         self._check_names([name for name, _ in pairs])
         return dict(pairs)
 
     def terms(self, state: State, gradient: Tensor, step: Step) -> State:
         """Return one weight's terms of the sums over all weights."""
-        return {k: x for rule in self.rules for k, x in rule.terms(state, gradient, step).items()}
+        return {
+            k: x for rule in self._summing for k, x in rule.terms(state, gradient, step).items()
+        }
 
     def advance(self, model: State, sums: State, step: Step) -> tuple[State, State]:
         """Return the scalars that all weights share, and the new model slots."""
         sums = collections.defaultdict(lambda: arrays.cast(0.0, keras.ops.dtype(step.rate)), sums)
         shared, new = dict[str, Tensor](), dict[str, Tensor]()
-        for rule in self.rules:
+        for rule in self._summing:
             scalars, slots = rule.advance(model, sums, step)
             shared, new = {**shared, **scalars}, {**new, **slots}
         return shared, new
@@ -139,8 +155,9 @@ class Promises:
     Attributes:
         linear: The step is a multiple of the gradient.
         built_in: All rules are ours, so equal ones have the same code.
+        advances: A rule has scalars that all weights share.
         stackable: A backend can map the step over a stack of weights. A user's rule may hold any
-            operation, and on torch our element-wise ones work in place, which it cannot map.
+            operation, and on torch our switches work in place, which it cannot map.
     """
 
     elementwise: bool
@@ -148,7 +165,12 @@ class Promises:
     linear: bool
     indexed: bool
     reads_weight: bool
-    late: frozenset[str]
+    late: tuple[str, ...]
     advances: bool
     built_in: bool
     stackable: bool
+
+    @property
+    def joinable(self) -> bool:
+        """Whether weights may lie end to end."""
+        return self.elementwise and not self.indexed

@@ -6,28 +6,26 @@ from typing import Any, ClassVar, Literal, Self, TypeAlias
 
 from keras_ssm import checks
 from keras_ssm.backends import Tensor, arrays
-from keras_ssm.rules.base import Schedule, State, Switch, register
+from keras_ssm.rules.base import Rule, Schedule, State, Switch, register
 from keras_ssm.rules.step import Step
 
-Threshold: TypeAlias = float | Schedule | Literal["auto", "unguarded"] | None
+Threshold: TypeAlias = float | Schedule | Literal["auto"] | None
 Curvature = Literal["history", "gradient", "secant"]
 
 CURVATURES = ("history", "gradient", "secant")
-# Stored runs continue with these numbers, so others would need another word.
 _BOUND, _GROWTH = 0.1, 0.2  # The guard's longest step, and what a unit of weight adds to it.
-_LIMIT, _WIDENING = 0.002, 0.2  # The bend that a word allows, and what a squared length adds.
+# A step overshot if it is longer than this, and so many times longer than the one before.
+_FAR, _JUMP = 2.0, 2.0
+_RISE, _FADING = 10.0, 0.999  # The most that an overshoot multiplies the peak by, and each step.
+_LIMIT, _WIDENING = 0.002, 0.2  # The bend that "auto" allows, and what a squared length adds.
 _FLOOR, _SHARE = 0.001, 0.02  # The largest sudden step: at least, and as a share of the weight.
-_UNGUARDED, _AUTO = -1.0, -2.0
-# The key that marks a config's "auto" as the guarded one.
-AUTO_VERSION = "auto_version"
+_AUTO = -2.0
 
 
 def migrated(config: dict[str, Any]) -> dict[str, Any]:
-    """Return a stored config with the word that its threshold has today."""
-    config = dict(config)
-    if config.pop(AUTO_VERSION, 1) == 1 and config.get("threshold") == "auto":
-        config["threshold"] = "unguarded"
-    return config
+    """Return the config of an earlier release as it is written today."""
+    config = {name: value for name, value in config.items() if name != "auto_version"}
+    return config | ({"threshold": "auto"} if config.get("threshold") == "unguarded" else {})
 
 
 @register
@@ -38,8 +36,8 @@ class Radius(Switch):
     With `u` the velocity before this step, `curvature` chooses the bend: `|g − u/η|` for
     `"history"`, `|g − g_prev|` for `"gradient"` and `|g − g_prev| / |u|` for `"secant"`.
 
-    `"history"` also takes the words `"auto"`, its default, and `"unguarded"`, which `SSM`
-    describes. The other estimates default to 30.
+    `"history"` also takes the word `"auto"`, its default, which `SSM` describes. The other
+    estimates default to 30.
     """
 
     threshold: Threshold = None
@@ -47,7 +45,7 @@ class Radius(Switch):
 
     ranges: ClassVar = {"threshold": checks.Range(0, math.inf, "[]")}
     live = ("threshold",)
-    words: ClassVar = {"threshold": {"auto": _AUTO, "unguarded": _UNGUARDED}}
+    words: ClassVar = {"threshold": {"auto": _AUTO}}
     late = ("previous_gradient",)
     elementwise = True
 
@@ -65,8 +63,9 @@ class Radius(Switch):
     def reads_weight(self) -> bool:  # type: ignore[override]
         return self.curvature == "history"
 
-    def get_config(self) -> dict[str, Any]:
-        return super().get_config() | ({AUTO_VERSION: 2} if self.threshold == "auto" else {})
+    @property
+    def version(self) -> int:
+        return 2 if self.threshold == "auto" else 1
 
     @classmethod
     def from_config(cls, config: dict[str, Any]) -> Self:
@@ -78,47 +77,27 @@ class Radius(Switch):
     def __call__(
         self, state: State, gradient: Tensor, velocity: Tensor, step: Step
     ) -> tuple[Tensor, State]:
-        word, inputs = self._word(step), (state, gradient, velocity, step)
-        tests = {_AUTO: self._automatic, _UNGUARDED: self._unguarded}
-        if isinstance(word, float):
-            keep = tests.get(word, self._test)(*inputs)
-        else:  # A compiled step does not know the threshold, so it holds all tests.
-            keep = self._test(*inputs)
-            for number, test in tests.items():
-                keep = arrays.where(self._is(number, step), test(*inputs), keep)
+        auto, inputs = self.is_auto(step), (state, gradient, velocity, step)
+        if isinstance(auto, bool):
+            keep = (self._automatic if auto else self._test)(*inputs)
+        else:  # A compiled step does not know the threshold, so it holds both tests.
+            keep = arrays.where(auto, self._automatic(*inputs), self._test(*inputs))
         return keep, dict.fromkeys(self.slots(), gradient)
 
-    def guards(self, step: Step) -> Tensor:
+    def is_auto(self, step: Step) -> Tensor:
         """Return whether the threshold is "auto": a bool, if Python knows it."""
-        return self._word(step) == _AUTO
-
-    def guarded(self, gradient: Tensor, step: Step) -> Tensor:
-        """Return a gradient as the guard leaves it."""
-
-        def shares() -> tuple[Tensor, Tensor]:
-            length = self._length(step)
-            share = _BOUND / arrays.where(length > _BOUND, length, _BOUND)
-            return share, _GROWTH * share
-
-        share, growth = step.once("guard", shares)
-        factor = arrays.at_most(arrays.add_product(share, growth, abs(step.weight)), 1)
-        factor *= gradient
-        return factor
+        return self.curvature == "history" and step.known.get("threshold", self._number) == _AUTO
 
     def radius(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
         """Return the radius that `__call__` compares with a threshold that is a number."""
         change = self._change(state, gradient, velocity, step)
-        q, ratio = self._terms(self._unit(step), change, gradient, velocity)
+        q, ratio = self._sides(self._unit(step), change, gradient, velocity)
         return arrays.sqrt(q) / abs(ratio)
 
     @property
     def _number(self) -> Tensor:
         """The threshold as a step has bound it."""
         return self.threshold
-
-    def _word(self, step: Step) -> Tensor:
-        """Return a number that is a word's if the threshold is one: a float, if Python knows it."""
-        return step.known.get("threshold", self._number) if self.curvature == "history" else 0.0
 
     def _change(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
         """Return the bend times `_unit`, up to its sign, and for "secant" times u."""
@@ -129,29 +108,13 @@ class Radius(Switch):
     def _unit(self, step: Step) -> Tensor:
         return step.rate if self.curvature == "history" else 1.0
 
-    def _is(self, number: float, step: Step) -> Tensor:
-        return step.once(("word", number), lambda: self._number == number)
-
-    def _length(self, step: Step) -> Tensor:
-        """Return `‖ηg‖` over all weights where the guard is on, and else 0."""
-
-        def length() -> Tensor:
-            found = step.rate * arrays.sqrt(step.squares)
-            # A gradient that is not finite must show in its own weight, and in no other.
-            return arrays.where((found < math.inf) & self._is(_AUTO, step), found, 0.0)
-
-        return 0.0 if step.squares is None else step.once("length", length)
-
-    def _unguarded(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
-        return arrays.less(abs(self._change(state, gradient, velocity, step)), _LIMIT)
-
     def _automatic(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
         push = step.rate * gradient
         bend = push - velocity
         push *= bend
         push = arrays.add_product(push, step.weight, step.weight, -(_SHARE**2), overwrite=True)
         bend *= arrays.sign(gradient)  # Without a gradient, nothing bends.
-        limit = step.once("limit", lambda: _LIMIT + _WIDENING * self._length(step) ** 2)
+        limit = step.shared.get("guard_limit", _LIMIT)
         return arrays.both(arrays.less(abs(bend), limit), arrays.less(push, _FLOOR**2))
 
     def _test(self, state: State, gradient: Tensor, velocity: Tensor, step: Step) -> Tensor:
@@ -160,7 +123,7 @@ class Radius(Switch):
         # there is no momentum, that the threshold is infinite, or that the gradient is NaN.
         factor = step.once("radius", lambda: self._factor(step))
         change = self._change(state, gradient, velocity, step)
-        q, ratio = self._terms(factor, change, gradient, velocity)
+        q, ratio = self._sides(factor, change, gradient, velocity)
         ratio *= ratio
         return arrays.less(ratio, q)
 
@@ -171,7 +134,7 @@ class Radius(Switch):
             zero, math.inf, self._unit(step) / arrays.where(zero, 1.0, self._number)
         )
 
-    def _terms(
+    def _sides(
         self, factor: Tensor, change: Tensor, gradient: Tensor, velocity: Tensor
     ) -> tuple[Tensor, Tensor]:
         """Return `q = 1 + g²` and, up to its sign, `(bend / q) · (unit / factor)`."""
@@ -181,3 +144,50 @@ class Radius(Switch):
             divisor *= velocity
         change /= divisor
         return q, change
+
+
+@dataclass(frozen=True)
+class Guard(Rule):
+    """Bounds SSM's step under `"auto"`, and keeps it short for a while after it has overshot.
+
+    A bounded step alone would go on bouncing where the loss bends too sharply for the rate, until
+    the units that cause it have died. Its slots are the last `‖ηg‖`, and the fading peak of those
+    that overshot.
+    """
+
+    switch: Radius
+
+    def model_slots(self) -> dict[str, float]:
+        return {"guard_length": 0.0, "guard_peak": 0.0}
+
+    def terms(self, state: State, gradient: Tensor, step: Step) -> dict[str, Tensor]:
+        if self.switch.is_auto(step) is False:
+            return {}
+        return {"guard_squares": arrays.dot(gradient, gradient)}
+
+    def advance(self, model: State, sums: State, step: Step) -> tuple[State, State]:
+        if (auto := self.switch.is_auto(step)) is False:
+            return {}, {}
+        length = step.rate * arrays.sqrt(sums["guard_squares"])
+        # A gradient that is not finite must show in its own weight, and in no other.
+        length = arrays.where(length < math.inf, length, 0.0)
+        last, peak = model["guard_length"], model["guard_peak"]
+        overshot = (length > arrays.maximum(_JUMP * last, _FAR)) & (last > 0)
+        risen = arrays.minimum(length, _RISE * arrays.maximum(peak, _BOUND))
+        peak = arrays.maximum(_FADING * peak, arrays.where(overshot, risen, 0.0))
+        share = _BOUND / arrays.maximum(arrays.maximum(length, peak), _BOUND)
+        new = {"guard_length": length, "guard_peak": peak}
+        if auto is not True:
+            share = arrays.where(auto, share, 1.0)
+            new = {name: arrays.where(auto, x, model[name]) for name, x in new.items()}
+        limit = _LIMIT + _WIDENING * length**2
+        return {"guard_share": share, "guard_growth": _GROWTH * share, "guard_limit": limit}, new
+
+    def guarded(self, gradient: Tensor, step: Step) -> Tensor:
+        """Return a gradient as the guard leaves it."""
+        if "guard_share" not in step.shared:
+            return gradient
+        share, growth = step.shared["guard_share"], step.shared["guard_growth"]
+        factor = arrays.at_most(arrays.add_product(share, growth, abs(step.weight)), 1)
+        factor *= gradient
+        return factor

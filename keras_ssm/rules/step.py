@@ -52,7 +52,6 @@ class Step:
         overwrite: Whether nothing but the first moment reads its memory's old value.
         gradient: The gradient, for a first moment that is called with a preconditioned one.
         decay: `weight_decay` times the weight, for a first moment that `takes_decay`, or None.
-        squares: The sum of the squares of all weights' gradients, if SSM's guard may be on.
         shared: The scalars that `Rule.advance` returned for this update.
     """
 
@@ -66,12 +65,13 @@ class Step:
     overwrite: bool = False
     gradient: Tensor = None
     decay: Tensor = None
-    squares: Tensor = None
     shared: Mapping[str, Tensor] = dataclasses.field(default_factory=dict)
     _scalars: dict[Hashable, Tensor] = dataclasses.field(default_factory=dict)
 
     def once(self, key: Hashable, compute: Callable[[], Tensor]) -> Tensor:
         """Return `compute()`, evaluated once for all the weights that share this step."""
+        if not arrays.eager:  # The compiler merges the repeats.
+            return compute()
         if key not in self._scalars:
             self._scalars[key] = compute()
         return self._scalars[key]
@@ -95,15 +95,19 @@ class Step:
             then: Returns a tensor or a nest of them.
             otherwise: Returns the same shapes.
         """
+        return arrays.cond(due(self.number), then, otherwise)
 
-        def isolated(branch: Callable[[], Result]) -> Callable[[], Result]:
-            def run() -> Result:
-                outside = set(self._scalars)
-                result = branch()
-                for key in self._scalars.keys() - outside:  # They do not exist after the branch.
-                    del self._scalars[key]
-                return result
 
-            return run
+@dataclasses.dataclass(frozen=True)
+class Upkeep:
+    """Work on some slots that follows some steps, in one branch for all weights.
 
-        return arrays.cond(due(self.number), isolated(then), isolated(otherwise))
+    Attributes:
+        due: As in `Step.when`.
+        slots: The slots that it may change. A weight that has none of them is left out.
+        update: From a weight's state after the step, its gradient and the step, to new slots.
+    """
+
+    due: Callable[[Any], Any]
+    slots: tuple[str, ...]
+    update: Callable[[Mapping[str, Tensor], Tensor, Step], Mapping[str, Tensor]]

@@ -161,15 +161,17 @@ def test_stuck_switch_is_reported_once_with_a_threshold_that_acts(threshold, wor
 
 
 def test_auto_is_reported_only_when_it_drops_everything():
-    def watch(rate, threshold="auto"):
-        monitor = SwitchMonitor()
-        fit(network(keras_ssm.SSM(rate, threshold=threshold)), 1, callbacks=[monitor])
+    def watch(rate):
+        model, monitor = keras.Sequential([keras.layers.Dense(1, use_bias=False)]), SwitchMonitor()
+        model.compile(keras_ssm.SSM(rate), "mae")
+        x, y = np.ones((8, 1)), np.tile([[9.0], [-9.0]], (4, 1))  # Each step turns back.
+        model.fit(x, y, 1, shuffle=False, verbose=0, callbacks=[monitor])
         return monitor.reports[0]
 
     quiet = watch(1e-6)
     assert (quiet.dropped, quiet.advice) == (0, None)
     with pytest.warns(StuckSwitchWarning, match="stuck off.*lower learning rate"):
-        watch(50.0, "unguarded")
+        watch(0.05)
 
 
 @pytest.mark.filterwarnings("error::keras_ssm.StuckSwitchWarning")
@@ -194,7 +196,7 @@ def test_monitor_changes_neither_training_nor_saved_state_and_leaves_no_trace(mo
     fit(plain, 3)
     fit(watched, 1)  # A step that was compiled without the monitor must not be reused.
     assert fit(watched, 1, callbacks=[SwitchMonitor()]).history["momentum_dropped"][0] > 0
-    monkeypatch.delattr("keras_ssm.callbacks.probe.Probe.observe")
+    monkeypatch.delattr("keras_ssm.callbacks.probe.Probe.job")
     fit(watched, 1)
     assert_close(watched.get_weights(), plain.get_weights())
     assert_same(*([x.shape for x in snapshot(m.optimizer.variables)] for m in (watched, plain)))

@@ -1,6 +1,7 @@
 """Saved runs continue exactly, also from the files of earlier releases."""
 
 import shutil
+import zipfile
 
 import h5py
 import keras
@@ -101,6 +102,12 @@ def test_keras_file_continues_on_another_backend(runs, tmp_path):
         assert_close(arrays(tmp_path / f"{name}-keras.npz"), finals[name], 1e-4)
 
 
+def earlier_state(model):
+    """Return the state without the model slots, which format 3 did not have."""
+    values = state(model)
+    return values[: len(values) - len(model.optimizer.model_slots)]
+
+
 @pytest.mark.parametrize("path", sorted(GOLDEN.glob("format-*/*.keras")), ids=short)
 @pytest.mark.filterwarnings("ignore:.*too old to tell")
 def test_golden_files_open_whole(path):
@@ -118,15 +125,23 @@ def test_golden_files_open_whole(path):
         pytest.skip("there is only a file of a later Keras")
     for model in models:
         fit(model, 1)
-        assert_close(state(model), arrays(folder / f"{name}-continued.npz"), 1e-4)
+        if (folder.name, name) != ("format-2", "SSM-auto"):  # It goes on under today's "auto".
+            assert_close(earlier_state(model), arrays(folder / f"{name}-continued.npz"), 1e-4)
 
 
 @pytest.mark.skipif(KERAS < (3, 15), reason="the file is of a later Keras")
-def test_auto_of_format_2_stays_unguarded_through_further_saves(tmp_path):
-    keras.models.load_model(GOLDEN / "format-2" / "SSM-auto.keras").save(tmp_path / "x.keras")
-    assert keras.models.load_model(tmp_path / "x.keras").optimizer.threshold == "unguarded"
-    stored = {"threshold": "auto", "curvature": "history"}
-    assert keras_ssm.rules.Radius.from_config(stored).threshold == "unguarded"
+def test_unguarded_runs_open_whole_and_go_on_as_auto(tmp_path):
+    path = GOLDEN / "format-2" / "SSM-auto.keras"
+    optimizer = keras.models.load_model(path).optimizer
+    with zipfile.ZipFile(path) as archive, h5py.File(archive.open("model.weights.h5")) as file:
+        stored = {key: np.array(x) for key, x in file["optimizer/vars"].items()}
+    assert (optimizer.threshold, stored["threshold"]) == ("auto", -1)
+    for i, weight in enumerate(optimizer.trained_weights):
+        slots = optimizer.slots_of(weight)
+        assert_same(snapshot(slots.values()), [stored[f"{i}.{name}"] for name in slots])
+    for config in ({"threshold": "unguarded"}, {"threshold": "auto", "auto_version": 2}):
+        assert keras_ssm.rules.Radius.from_config(config).threshold == "auto"
+        assert keras_ssm.SSM.from_config(config).threshold == "auto"
     composed = keras_ssm.Composed(0.1, keras_ssm.rules.Velocity(), switch=keras_ssm.rules.Radius())
     assert keras_ssm.Composed.from_config(composed.get_config()).threshold == "auto"
     assert keras_ssm.SSM(**keras_ssm.SSM().get_config()).threshold == "auto"
@@ -167,7 +182,7 @@ def test_state_of_format_1_keeps_its_threshold_in_an_optimizer_that_defaults_to_
     ):
         model.load_weights(GOLDEN / "format-1" / "SSM-history.keras")
     fit(model, 1)
-    assert_close(state(model), arrays(GOLDEN / "format-1" / "SSM-history-continued.npz"), 1e-4)
+    assert_close(earlier_state(model), arrays(GOLDEN / "format-1/SSM-history-continued.npz"), 1e-4)
 
 
 def scaled(name):
@@ -215,11 +230,11 @@ def test_wrappers_that_are_not_built_yet_keep_the_loss_scale(tmp_path):
 
 
 def test_wrong_lists_are_refused():
-    optimizer = trained(keras_ssm.SSM()).optimizer
+    optimizer = trained(keras_ssm.SSM(curvature="secant")).optimizer
     values = snapshot(optimizer.variables)
-    with pytest.raises(ValueError, match="there are 7, and it has 8"):
+    with pytest.raises(ValueError, match="there are 11, and it has 12"):
         optimizer.set_weights(values[:-1])
-    with pytest.raises(ValueError, match=r"'3.velocity' has the shape \(6,\), not \(2,\)"):
+    with pytest.raises(ValueError, match=r"'3.previous_gradient' has the shape \(6,\), not \(2,\)"):
         optimizer.set_weights([0 * x for x in values[:-1]] + [values[-3]])
     assert_same(snapshot(optimizer.variables), values)
 

@@ -4,13 +4,18 @@ import abc
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from keras_ssm.backends.base.types import Shape, Tensor
+import keras
+
+from keras_ssm.backends.base.types import Shape, Tensor, wide
 
 Result = TypeVar("Result")
 
 
 class Arrays(abc.ABC):
     """Pure functions of tensors."""
+
+    # Whether operations run at once, with no compiler to merge those that repeat.
+    eager = False
 
     sqrt: Callable[[Tensor], Tensor]
     expm1: Callable[[Tensor], Tensor]
@@ -36,8 +41,8 @@ class Arrays(abc.ABC):
         """Return draws from [0, 1) that two seeds fix. `keras.random` takes no tensor as a seed."""
 
     @abc.abstractmethod
-    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
-        """Return the sum over all entries of all tensors. Sparse rows must not repeat."""
+    def dot(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the sum of `x * y`, for tensors of one shape."""
 
     @abc.abstractmethod
     def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
@@ -62,6 +67,18 @@ class Arrays(abc.ABC):
     ) -> Result:
         """Run only one of two functions, which return tensors of the same shapes."""
         return then() if condition else otherwise()
+
+    def total(self, scalars: Sequence[Tensor]) -> Tensor:
+        """Return the sum of scalars, in the widest of their dtypes."""
+        if len(scalars) == 1:
+            return scalars[0]
+        dtype = max(wide(dtype) for dtype in {x.dtype for x in scalars})
+        return self.sum(self.stack([self.cast(x, dtype) for x in scalars]))
+
+    def touched(self, gradient: Tensor, joined: tuple[Shape, ...]) -> Tensor:
+        """Return a mask, to broadcast, of the rows that are not all zeros. See `Traits.joined`."""
+        axes = tuple(range(1, len(gradient.shape)))
+        return keras.ops.any(gradient != 0, axes, keepdims=True) if axes else gradient != 0
 
     # `overwrite` lets torch put the result in the first argument, which saves an array and a copy.
 

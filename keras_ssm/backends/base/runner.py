@@ -1,32 +1,41 @@
-"""How a step is run: which weights go together, what is compiled, and on which replicas."""
+"""How a program is run: which weights go together, what is compiled, and on which replicas."""
 
 import abc
+import collections
+import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from keras_ssm.backends.base.arrays import Arrays
+from keras_ssm.backends.base.batch import Batch
 from keras_ssm.backends.base.types import (
-    Descent,
+    GRADIENT,
+    WEIGHT,
     Job,
-    Move,
-    Reuse,
-    Rewrite,
-    Scalars,
+    Program,
     Tensor,
+    Traits,
     Unit,
+    Values,
     Variable,
-    wide,
+    is_trained,
 )
 
-Function = TypeVar("Function", bound=Callable[..., Any])
-Group = tuple[list[Unit], list[Tensor]]
+Method = TypeVar("Method", bound=Callable[..., Any])
+# By the position of the weight.
+Gradients = Mapping[int, Tensor]
 # A GPU pays for each launch, so only memory limits how many elements it should take at a time.
 DEVICE_PIECE = 1 << 23
 
 
 class Runner(abc.ABC):
-    """Runs the steps of one optimizer, and keeps what it has prepared for them.
+    """Runs programs on the weights of one optimizer.
+
+    Args:
+        joinable: Whether all jobs are element-wise, so that weights may lie end to end.
+        stackable: Whether the backend can map all jobs over a stack of like weights.
 
     Attributes:
         xla: Whether the user allows XLA in a step that they did not compile.
@@ -34,6 +43,95 @@ class Runner(abc.ABC):
 
     arrays: ClassVar[Arrays]
     xla = True
+
+    def __init__(self, units: Sequence[Unit], joinable: bool, stackable: bool) -> None:
+        self.units, self.joinable, self.stackable = units, joinable, stackable
+        self.trained = [i for i, unit in enumerate(units) if is_trained(unit.weight)]
+
+    def run(
+        self, program: Program, grads: Gradients, scalars: Values, model: Values
+    ) -> tuple[Values, Values]:
+        """Run the three stages. Return the jobs' scalars and the model's new slots."""
+
+        def do(job: Job) -> list[tuple[Batch, Values]]:
+            covered = grads if GRADIENT in job.reads else dict.fromkeys(self.trained)
+            covered = self.densified(covered) if job.sink else covered
+            batches = [x for x in self.batches(job, covered, program.optional) if x.needs(job)]
+            results = self.map(job, batches, scalars)
+            if job.sink:
+                job.sink([i for batch in batches for i in batch.members], results)
+            return list(zip(batches, results, strict=True))
+
+        terms = collections.defaultdict(list)
+        for batch, found in do(program.terms) if program.terms else ():
+            for name, x in found.items():
+                terms[name].append(self.arrays.sum(x) if batch.stacked else x)
+        new: Values = {}
+        if program.advance:
+            sums = {name: self.arrays.total(parts) for name, parts in terms.items()}
+            scalars, new = program.advance(model, sums, scalars)
+        for job in program.jobs:
+            if job.due:
+                written, read = self._named(job.writes), self._named((WEIGHT, *job.reads))
+                self.when(job.due(scalars), functools.partial(do, job), written, read)
+            else:
+                do(job)
+        return scalars, new
+
+    def _named(self, names: Sequence[str]) -> Iterator[Variable]:
+        for unit in self.units:
+            yield from (x for k, x in {WEIGHT: unit.weight, **unit.slots}.items() if k in names)
+
+    def batches(self, job: Job, grads: Gradients, optional: frozenset[int]) -> list[Batch]:
+        """Return the weights that `grads` names, in the form in which `job` runs best."""
+        return self.singles(grads, optional)
+
+    def singles(self, grads: Gradients, optional: frozenset[int] = frozenset()) -> list[Batch]:
+        """Return one batch for each weight that `grads` names."""
+        batches = []
+        for i, gradient in grads.items():
+            unit = self.units[i]
+            traits = (
+                dataclasses.replace(unit.traits, optional=True) if i in optional else unit.traits
+            )
+            sources = {WEIGHT: unit.weight, GRADIENT: gradient, **unit.slots}
+            batches.append(self.single([i], traits, sources))
+        return batches
+
+    @abc.abstractmethod
+    def single(self, members: list[int], traits: Traits, sources: Values) -> Batch:
+        """Return the batch of one weight."""
+
+    def map(self, job: Job, batches: Sequence[Batch], scalars: Values) -> list[Values]:
+        """Apply a job to each batch."""
+        function = job.bind(scalars)
+        counts = collections.Counter(batch.traits for batch in batches)
+        traced = functools.cache(lambda traits: self.traced(functools.partial(function, traits)))
+
+        def shared(traits: Traits, values: Values) -> Values:
+            return traced(traits)(values) if counts[traits] > 1 else function(traits, values)
+
+        return [batch.apply(job, shared) for batch in batches]
+
+    def traced(self, function: Callable[[Values], Values]) -> Callable[[Values], Values]:
+        """Return a pure function that is traced only once for values of the same shapes."""
+        return function
+
+    def when(
+        self,
+        condition: Tensor,
+        action: Callable[[], Any],
+        written: Iterable[Variable],
+        read: Iterable[Variable] = (),
+    ) -> None:
+        """Run `action`, which uses no other variables than these, if `condition` holds."""
+        if condition:
+            action()
+
+    def assign(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
+        """Set variables that belong to no weight."""
+        for variable, value in zip(variables, values, strict=True):
+            variable.assign(self.arrays.cast(value, variable.dtype))
 
     # Gradients
 
@@ -48,9 +146,9 @@ class Runner(abc.ABC):
         pairs = zip(grads, weights, strict=True)
         return [None if g is None else self.gradient(g, x, keep_rows) for g, x in pairs]
 
-    def is_rows(self, gradient: Tensor) -> bool:
-        """Whether a result of `gradient` is sparse."""
-        return False
+    def densified(self, grads: Gradients) -> Gradients:
+        """Return results of `gradient` as dense tensors."""
+        return {i: self.gradient(x, self.units[i].weight, False) for i, x in grads.items()}
 
     def on_values(
         self, function: Callable[[list[Tensor]], list[Tensor]], grads: list[Tensor]
@@ -58,93 +156,7 @@ class Runner(abc.ABC):
         """Apply `function`, which knows dense tensors only, to the results of `gradient`."""
         return function(grads)
 
-    # One weight
-
-    def descend(
-        self, move: Move, weight: Variable, slots: Sequence[Variable], gradient: Tensor
-    ) -> None:
-        """Take one weight's step."""
-
-        def advance(weight: Tensor, *others: Tensor) -> list[Tensor]:
-            change, *new = move.change(weight, *others)
-            weight -= change
-            pairs = zip(new, move.late, strict=True)
-            return [weight, *(self.arrays.after(weight, x) if late else x for x, late in pairs)]
-
-        self.rewrite(advance, [weight, *slots], [gradient], move.elementwise)
-
-    def rewrite(
-        self,
-        function: Rewrite,
-        variables: Sequence[Variable],
-        inputs: Sequence[Tensor] = (),
-        elementwise: bool = True,
-    ) -> None:
-        """Set `variables` to `function(*variables, *inputs)`, computed in the wide dtype.
-
-        `function` may overwrite the values of `variables`.
-        """
-        dtype = wide(variables[0].dtype)
-        values = function(*(self.arrays.cast(x, dtype) for x in (*variables, *inputs)))
-        self._assign(variables, values)
-
-    def _assign(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
-        for variable, value in zip(variables, values, strict=True):
-            variable.assign(self.arrays.cast(value, variable.dtype))
-
-    def reusable(self, function: Rewrite) -> Rewrite:
-        """Prepare a pure function for many calls with the same shapes, while a step is traced."""
-        return function
-
-    # Many weights
-
-    def groups(
-        self, units: Sequence[Unit], inputs: Mapping[int, Tensor], joinable: bool
-    ) -> list[Group]:
-        """Sort the units that have an input into groups, of which `run` can take one at a time.
-
-        Args:
-            units: One for each of the optimizer's weights, the same in every call.
-            inputs: A gradient, or None for a job that takes none, by the position of its weight.
-            joinable: Whether several weights may become one unit.
-        """
-        return [([units[i] for i in inputs], list(inputs.values()))]
-
-    def stack_limit(self, descent: Descent) -> int:
-        """Return the most elements in a stack of such weights. Without `mapped`, that is 0."""
-        return 0
-
-    def descend_together(self, move: Move, descents: Sequence[Descent], limit: int) -> None:
-        """Take the same step for weights of one shape, in stacks that share each operation."""
-        most = limit // max(1, math.prod(descents[0].weight.shape))
-        count = math.ceil(len(descents) / max(1, most))
-        for stack in (descents[i::count] for i in range(count)):
-            if len(stack) == 1:
-                self.descend(move, *stack[0])
-                continue
-            dtype = wide(stack[0].weight.dtype)
-            columns = list(zip(*((x.weight, *x.slots, x.gradient) for x in stack), strict=True))
-            old = [self.arrays.stack([self.arrays.cast(x, dtype) for x in xs]) for xs in columns]
-            change, *new = self.mapped(move.change)(*old)
-            for variables, values in zip(columns[:-1], (old[0] - change, *new), strict=True):
-                self.unstack(values, variables)
-
-    def mapped(self, function: Rewrite) -> Rewrite:
-        """Return a pure function as one that works along a further, first axis."""
-        raise NotImplementedError
-
-    def unstack(self, values: Tensor, variables: Sequence[Variable]) -> None:
-        """Give each variable its part of a stack."""
-        self._assign(variables, values)
-
-    def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
-        """Run `job`, compiled if need be. It may return one tensor for each unit."""
-        return job(*group, scalars) or []
-
-    def when(self, condition: Tensor, action: Callable[[], None], state: list[Variable]) -> None:
-        """Run `action`, which reads and writes `state`, if `condition` holds."""
-        if condition:
-            action()
+    # What Python knows
 
     def known(self, variable: Variable) -> float | None:
         """Return a scalar's value, if Python can have it in every step without waiting."""
@@ -156,11 +168,9 @@ class Runner(abc.ABC):
 
     # Replicas
 
-    def on_replicas(
-        self, function: Callable[[list[Tensor]], None], grads: list[Tensor], anchor: Variable
-    ) -> None:
-        """Sum the gradients over replicas, and run `function` beside each copy of `anchor`."""
-        function(grads)
+    def on_replicas(self, function: Callable[[Gradients], None]) -> Callable[[Gradients], None]:
+        """Return `function` as one that gets the sum over replicas, beside each weight's copy."""
+        return function
 
     @staticmethod
     def on_all_replicas(condition: Tensor) -> Tensor:
@@ -168,6 +178,20 @@ class Runner(abc.ABC):
         return condition
 
     @staticmethod
-    def plain(function: Function) -> Function:
+    def plain(function: Method) -> Method:
         """Mark a function as free of Python control flow on tensors."""
         return function
+
+
+def runs(batches: Sequence[Batch], limit: int) -> list[list[Batch]]:
+    """Split single weights into runs of about equal size, none much above `limit` elements."""
+    sizes = [math.prod(batch.traits.form.shape) for batch in batches]
+    share = sum(sizes) / max(1, round(sum(sizes) / max(1, limit)))
+    found, filled = list[list[Batch]](), math.inf
+    for batch, size in zip(batches, sizes, strict=True):
+        if filled >= max(share, 1):
+            found.append([])
+            filled = 0
+        found[-1].append(batch)
+        filled += size
+    return found

@@ -1,8 +1,8 @@
 """The values that pass between the engine and a backend."""
 
 import dataclasses
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import keras
 
@@ -13,8 +13,9 @@ from keras_ssm.backends.base.form import Shape as Shape
 Tensor = Any
 Variable = Any
 
-Scalars = Mapping[str, Tensor]
-Rewrite = Callable[..., Sequence[Tensor]]
+Values = Mapping[str, Tensor]
+# The names of a weight's values besides its slots. A change is subtracted from the weight.
+WEIGHT, GRADIENT, CHANGE = ":weight", ":gradient", ":change"
 
 
 def wide(dtype: Any) -> str:
@@ -34,12 +35,14 @@ def path_of(variable: Variable) -> str:
 
 @dataclasses.dataclass(frozen=True)
 class Traits:
-    """All that decides the code of a weight's step. Weights that agree here can share a trace.
+    """All that decides the code of a weight's step. Weights that agree here can share it.
 
     Attributes:
         dtype: The wide dtype.
         index: The weight's position, if a rule asks for it.
         slots: The slots that belong to the rules.
+        optional: Whether a gradient of zeros stands for none.
+        joined: The shape of each weight, if several lie end to end.
     """
 
     form: Form
@@ -47,70 +50,62 @@ class Traits:
     decays: bool
     index: int | None
     slots: tuple[str, ...]
+    optional: bool = False
+    joined: tuple[Shape, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
 class Unit:
-    """A weight with all its slots, or several small weights joined end to end.
-
-    Attributes:
-        members: The position of each weight among the optimizer's.
-        shapes: The shape of each.
-    """
+    """A weight with all its slots."""
 
     weight: Variable
     slots: Mapping[str, Variable]
     traits: Traits
-    members: tuple[int, ...]
-    shapes: tuple[Shape, ...]
 
-    def touched(self, gradient: Tensor) -> Tensor:
-        """Return a mask, to broadcast, of the rows whose gradient is not all zeros."""
-        axes = tuple(range(1, len(gradient.shape)))
-        return keras.ops.any(gradient != 0, axes, keepdims=True) if axes else gradient != 0
+
+Function = Callable[[Traits, Values], Values]
 
 
 @dataclasses.dataclass(frozen=True)
-class Move:
-    """One weight's step as a pure function, and what a backend may assume of it.
+class Job:
+    """A pure function of one weight's values, which a backend maps over the weights.
 
     Attributes:
-        change: From the weight, its slots and its gradient, to the amount to subtract from the
-            weight, followed by the new slots.
-        late: For each slot, whether to store it after the weight.
-        elementwise: No coordinate depends on another.
-        blind: The weight's value is not used, so None may stand for it.
-        linear: It is blind, has no slots, and a sum of gradients gives the sum of their changes.
+        bind: Returns the function, given the step's scalars. Equal ones give the same code.
+        reads: What the function gets, where the weight has it. Without `GRADIENT`, the job also
+            covers weights that have none.
+        writes: What it may return, to be stored. It may overwrite the old values of these.
+        flat: It ignores shapes, and so may get pieces of a weight.
+        linear: It is a multiple of the gradient.
+        late: The slots to store after the weight.
+        due: Says from the scalars whether the job runs in this step.
+        sink: Takes the results of a job that writes nothing, with their weights' positions. Such
+            a job gets dense gradients.
     """
 
-    change: Rewrite
-    late: tuple[bool, ...]
-    elementwise: bool
-    blind: bool
-    linear: bool
-
-
-class Descent(NamedTuple):
-    """What one weight's step reads and writes."""
-
-    weight: Variable
-    slots: Sequence[Variable]
-    gradient: Tensor
-
-
-@dataclasses.dataclass(frozen=True)
-class Reuse:
-    """How widely a job's compiled code may serve.
-
-    Attributes:
-        key: Equal for jobs with the same code.
-        shared: The job uses its arguments alone, so that optimizers can share it.
-        flat: It also ignores shapes, so that it gives the same for weights joined end to end.
-    """
-
-    key: Hashable
-    shared: bool = False
+    bind: Callable[[Values], Function]
+    reads: tuple[str, ...]
+    writes: tuple[str, ...] = ()
     flat: bool = False
+    linear: bool = False
+    late: tuple[str, ...] = ()
+    due: Callable[[Values], Tensor] | None = None
+    sink: Callable[[Sequence[int], Sequence[Values]], None] | None = None
 
 
-Job = Callable[[Sequence[Unit], Sequence[Tensor], Scalars], Sequence[Tensor] | None]
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """A step, as pure functions in three stages.
+
+    Attributes:
+        terms: Gives each weight's terms of the model's sums.
+        advance: From the model's slots, the sums and the scalars, gives the scalars for the jobs
+            and the model's new slots.
+        jobs: Step the weights, in this order.
+        optional: The positions of the weights whose `Traits.optional` holds in this step.
+    """
+
+    jobs: tuple[Job, ...]
+    terms: Job | None = None
+    advance: Callable[[Values, Values, Values], tuple[Values, Values]] | None = None
+    optional: frozenset[int] = frozenset()

@@ -1,6 +1,6 @@
 """Array operations on JAX."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -9,8 +9,6 @@ from jax import numpy as jnp
 
 from keras_ssm.backends.base.arrays import Arrays, Result
 from keras_ssm.backends.base.types import Shape, Tensor
-
-_SMALL = 4096
 
 
 class JaxArrays(Arrays):
@@ -34,13 +32,8 @@ class JaxArrays(Arrays):
         key = jax.random.fold_in(jax.random.key(stream), count.astype("uint32"))
         return jax.random.uniform(key, like.shape, like.dtype)
 
-    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
-        # Each sum is a kernel of its own, so the small ones become one.
-        small = [x.ravel() for x in tensors if x.size <= _SMALL]
-        parts = [x for x in tensors if x.size > _SMALL] + (
-            [jnp.concatenate(small)] if small else []
-        )
-        return jnp.stack([jnp.sum(x * x).astype(dtype) for x in parts]).sum()
+    def dot(self, x: Tensor, y: Tensor) -> Tensor:
+        return jnp.sum(x * y)
 
     def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
         return jnp.sum(x, axes, keepdims=keepdims)
@@ -55,7 +48,16 @@ class JaxArrays(Arrays):
         return jnp.matmul(a, b, precision="highest")
 
     def qr(self, x: Tensor) -> Tensor:
-        return jnp.linalg.qr(x)[0]
+        def one(matrix: Tensor) -> Tensor:
+            return jnp.linalg.qr(matrix)[0]
+
+        if jax.default_backend() != "cpu":
+            return one(x)
+        # jaxlib hands a stack's matrices to the pool of threads that runs the devices, and waits.
+        # With as many devices as cores, no thread is left to take them.
+        return jax.custom_batching.sequential_vmap(lambda x: jax.lax.map(one, x))(
+            x.reshape(-1, *x.shape[-2:])
+        ).reshape(x.shape)
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

@@ -1,6 +1,6 @@
 """Array operations on TensorFlow."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -37,14 +37,8 @@ class TensorFlowArrays(Arrays):
         seed = tf.stack([stream, tf.cast(count, "int32")])
         return tf.random.stateless_uniform(like.shape, seed, dtype=like.dtype, alg="philox")
 
-    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
-        values = [x.values if isinstance(x, tf.IndexedSlices) else x for x in tensors]
-        # Each sum is a kernel of its own, so the vectors become one.
-        vectors = [tf.cast(x, dtype) for x in values if x.shape.rank == 1]
-        values = [x for x in values if x.shape.rank != 1] + (
-            [tf.concat(vectors, 0)] if vectors else []
-        )
-        return 2 * tf.add_n([tf.cast(tf.nn.l2_loss(x), dtype) for x in values])
+    def dot(self, x: Tensor, y: Tensor) -> Tensor:
+        return 2 * tf.nn.l2_loss(x) if x is y else tf.reduce_sum(x * y)
 
     def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
         return tf.reduce_sum(x, axes, keepdims)

@@ -1,39 +1,46 @@
 """Running a step on TensorFlow."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_ssm.backends.base.runner import Function, Group, Runner
+from keras_ssm.backends.base.batch import Batch
+from keras_ssm.backends.base.runner import Gradients, Method, Runner
 from keras_ssm.backends.base.types import (
+    GRADIENT,
+    WEIGHT,
     Job,
-    Move,
-    Reuse,
-    Rewrite,
-    Scalars,
+    Program,
     Tensor,
-    Unit,
+    Traits,
+    Values,
     Variable,
     wide,
 )
-from keras_ssm.backends.tensorflow import padding, xla
-from keras_ssm.backends.tensorflow.arrays import TensorFlowArrays, native
-from keras_ssm.backends.tensorflow.rows import MergedRows, Rows, merge
+from keras_ssm.backends.tensorflow import xla
+from keras_ssm.backends.tensorflow.arrays import native
+from keras_ssm.backends.tensorflow.batches import MergedRows, Rows, Single, SomeRows, merge
 from keras_ssm.compat import internals
 
 
-class TensorFlowRunner(Runner):
-    arrays = TensorFlowArrays()
+def _is_rows(gradient: Tensor) -> bool:
+    return isinstance(gradient, tf.IndexedSlices)
 
-    def __init__(self) -> None:
-        self._compiled: dict[Hashable, xla.Compiled] = {}
+
+class TensorFlowRunner(Runner):
+    arrays = Single.arrays
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._graphs: dict[Hashable, Any] = {}
 
     def gradient(self, gradient: Any, weight: Variable, keep_rows: bool) -> Tensor:
         dtype = wide(weight.dtype)
         if isinstance(gradient, tf.SparseTensor):
             return tf.scatter_nd(gradient.indices, tf.cast(gradient.values, dtype), weight.shape)
-        if not self.is_rows(gradient):
+        if not _is_rows(gradient):
             dense = self.arrays.cast(gradient, dtype)
             known = dense.shape.is_fully_defined() and dense.shape == weight.shape
             return dense if known else tf.ensure_shape(dense, weight.shape)
@@ -44,116 +51,76 @@ class TensorFlowRunner(Runner):
         dense = tf.math.unsorted_segment_sum(values, indices, weight.shape[0])
         return tf.ensure_shape(dense, weight.shape)
 
-    def is_rows(self, gradient: Tensor) -> bool:
-        return isinstance(gradient, tf.IndexedSlices)
-
     def on_values(
         self, function: Callable[[list[Tensor]], list[Tensor]], grads: list[Tensor]
     ) -> list[Tensor]:
-        merged = [merge(g) if self.is_rows(g) else g for g in grads]
-        results = function([g.values if self.is_rows(g) else g for g in merged])
+        merged = [merge(g) if _is_rows(g) else g for g in grads]
+        results = function([g.values if _is_rows(g) else g for g in merged])
         return [
-            MergedRows(new, g, g.firsts) if self.is_rows(g) else new
+            MergedRows(new, g, g.firsts) if _is_rows(g) else new
             for g, new in zip(merged, results, strict=True)
         ]
 
-    def descend(
-        self, move: Move, weight: Variable, slots: Sequence[Variable], gradient: Tensor
-    ) -> None:
-        if move.linear and self.is_rows(gradient) and gradient.dtype == native(weight).dtype:
-            (change,) = move.change(None, gradient.values)
-            native(weight).scatter_sub(tf.IndexedSlices(change, gradient.indices))
-        else:
-            super().descend(move, weight, slots, gradient)
-
-    def rewrite(
-        self,
-        function: Rewrite,
-        variables: Sequence[Variable],
-        inputs: Sequence[Tensor] = (),
-        elementwise: bool = True,
-    ) -> None:
-        natives = [native(variable) for variable in variables]
-        if not (inputs and self.is_rows(inputs[0])):
-            return super().rewrite(function, natives, inputs)
-        # Every repeat of an index computes the row from the same total, and writes the same value.
-        merged = merge(inputs[0])
-        indices, totals = merged.indices, tf.gather(merged.values, merged.firsts)
-        rows = [tf.cast(tf.gather(variable, indices), totals.dtype) for variable in natives]
-        for variable, new in zip(natives, function(*rows, totals), strict=True):
-            variable.scatter_update(tf.IndexedSlices(tf.cast(new, variable.dtype), indices))
-
-    def reusable(self, function: Rewrite) -> Rewrite:
-        graph: Any = None
-        traced: Rewrite | None = None
-
-        def call(*tensors: Tensor) -> Sequence[Tensor]:
-            # Building a graph op by op is slow, so each repeat becomes one call. The first use
-            # runs in the open, where the scalars that all weights share must be made.
-            nonlocal graph, traced
-            graph, last = tf.compat.v1.get_default_graph(), graph
-            if graph is not last or tf.executing_eagerly():
-                return function(*tensors)
-            traced = traced or tf.function(function, autograph=False).get_concrete_function(
-                *tensors
-            )
-            return traced(*tensors)
-
-        return call
-
-    def groups(
-        self, units: Sequence[Unit], inputs: Mapping[int, Tensor], joinable: bool
-    ) -> list[Group]:
-        # One XLA function cannot span devices. Sparse rows stay out of it, because XLA would
-        # compile again for each new number of rows.
-        groups: dict[str | None, Group] = {}
-        for i, x in inputs.items():
-            device = None if self.is_rows(x) else native(units[i].weight).device
-            members, tensors = groups.setdefault(device, ([], []))
-            members.append(units[i])
-            tensors.append(x)
-        return list(groups.values())
-
-    def run(self, job: Job, group: Group, scalars: Scalars, reuse: Reuse) -> Sequence[Tensor]:
-        units, inputs = group
-        device = native(units[0].weight).device
+    def run(
+        self, program: Program, grads: Gradients, scalars: Values, model: Values
+    ) -> tuple[Values, Values]:
+        run = functools.partial(super().run, program)
         watched = tf.config.functions_run_eagerly() or internals.tensorflow_op_callbacks()
-        if self.is_rows(inputs[0]) or watched or not (self.xla and xla.works_on(device)):
+        self.xla = self.xla and not watched
+        if not (self.xla and tf.executing_eagerly()) or any(map(_is_rows, grads.values())):
             with internals.without_tensorflow_op_callbacks():
-                return super().run(job, group, scalars, reuse)
-        dtypes = [(name, x.dtype) for name, x in scalars.items()]
-        own = (
-            reuse.key,
-            device,
-            tf.executing_eagerly(),
-            *dtypes,
-            *(unit.members for unit in units),
-        )
-        with tf.device(device):
-            if own not in self._compiled:
-                self._compiled[own] = _compile(job, reuse, group, scalars)
-            return self._compiled[own](inputs, scalars) or []
+                return run(grads, scalars, model)
+        # One call of a graph is far quicker than its operations one by one.
+        key = (program, native(self.units[0].weight).device, *grads, *scalars)
+        if key not in self._graphs:
+            self._graphs[key] = xla.trace(run, None, grads, scalars, model)
+        return self._graphs[key](grads, scalars, model)
 
-    def when(self, condition: Tensor, action: Callable[[], None], state: list[Variable]) -> None:
-        tf.cond(condition, action, lambda: None)
+    def single(self, members: list[int], traits: Traits, sources: Values) -> Batch:
+        kind = SomeRows if _is_rows(sources[GRADIENT]) else Single
+        return kind(members, traits, {name: native(x) for name, x in sources.items()})
 
-    def on_replicas(
-        self, function: Callable[[list[Tensor]], None], grads: list[Tensor], anchor: Variable
+    def map(self, job: Job, batches: Sequence[Batch], scalars: Values) -> list[Values]:
+        # XLA gains by fusing element-wise work. Sums stay out of it, so that padding changes no
+        # bit, and so do sparse rows, because it would compile again for each number of them.
+        dense = [batch for batch in batches if not isinstance(batch, SomeRows)]
+        if not (dense and self.xla and not self.stackable and (job.writes or job.sink)):
+            return super().map(job, batches, scalars)
+        # One XLA function cannot span devices.
+        device = dense[0].sources[WEIGHT].device
+        fused = [x for x in dense if x.sources[WEIGHT].device == device and xla.works_on(device)]
+        rest = [batch for batch in batches if batch not in fused]
+        results = dict(zip(rest, super().map(job, rest, scalars) if rest else (), strict=True))
+        if fused:
+            results |= zip(fused, xla.run(super().map, job, fused, scalars), strict=True)
+        return [results[batch] for batch in batches]
+
+    def traced(self, function: Callable[[Values], Values]) -> Callable[[Values], Values]:
+        if tf.executing_eagerly():
+            return function
+        return tf.function(lambda values: function(values), autograph=False)
+
+    def when(
+        self,
+        condition: Tensor,
+        action: Callable[[], Any],
+        written: Iterable[Variable],
+        read: Iterable[Variable] = (),
     ) -> None:
+        tf.cond(condition, lambda: (action(), None)[1], lambda: None)
+
+    def on_replicas(self, function: Callable[[Gradients], None]) -> Callable[[Gradients], None]:
         if not tf.distribute.has_strategy():
-            return function(grads)
+            return function
 
-        def update(strategy: tf.distribute.Strategy, summed: list[Tensor]) -> None:
+        def update(strategy: tf.distribute.Strategy, summed: Gradients) -> None:
             # Inside `update`, every mirrored variable stands for its copy on one device.
-            strategy.extended.update(
-                native(anchor), lambda _, local: function(local), args=(summed,), group=False
-            )
+            anchor = native(self.units[0].weight)
+            strategy.extended.update(anchor, lambda _, x: function(x), args=(summed,), group=False)
 
-        replica = tf.distribute.get_replica_context()
-        if replica is None:
-            update(tf.distribute.get_strategy(), grads)
-        else:
-            replica.merge_call(update, args=(replica.all_reduce("SUM", grads),))
+        if (replica := tf.distribute.get_replica_context()) is None:
+            return functools.partial(update, tf.distribute.get_strategy())
+        return lambda grads: replica.merge_call(update, args=(replica.all_reduce("SUM", grads),))
 
     @staticmethod
     def on_all_replicas(condition: Tensor) -> Tensor:
@@ -163,13 +130,5 @@ class TensorFlowRunner(Runner):
         return tf.equal(tf.distribute.get_replica_context().all_reduce("SUM", failures), 0)
 
     @staticmethod
-    def plain(function: Function) -> Function:
+    def plain(function: Method) -> Method:
         return tf.autograph.experimental.do_not_convert(function)
-
-
-def _compile(job: Job, reuse: Reuse, group: Group, scalars: Scalars) -> xla.Compiled:
-    if not reuse.shared:
-        return xla.with_captures(job, *group, scalars)
-    if reuse.flat and padding.is_due(group[0]):
-        return padding.with_padding(job, reuse.key, *group, scalars)
-    return xla.with_arguments(job, reuse.key, *group, scalars)

@@ -1,17 +1,28 @@
-"""Compiling a job with XLA, once for all the optimizers that need the same one."""
+"""Compiling an element-wise job with XLA, once for all the optimizers that need the same one.
 
+TensorFlow never frees what XLA has compiled, and a tuner tries hundreds of shapes. So only the
+first few models of a process get code for their own shapes. The weights of later ones are joined
+and padded to a standard length, which costs copies and gives the same bits.
+"""
+
+import collections
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from keras_ssm.backends.base.types import Job, Scalars, Tensor, Unit, Variable
-from keras_ssm.backends.tensorflow.arrays import native
+from keras_ssm.backends.base.batch import Batch, settled
+from keras_ssm.backends.base.types import WEIGHT, Form, Job, Shape, Tensor, Traits, Values
+from keras_ssm.backends.tensorflow.batches import Single
 from keras_ssm.backends.tensorflow.storage import copies
 
-Compiled = Callable[[list[Tensor], Scalars], Any]
+OWN_CODE_FOR = 8  # Sets of shapes.
+LARGEST = 1 << 23  # Weights in all. Above that, the copies would be larger than the code.
+seen: set[tuple[Shape, ...]] = set()
+Map = Callable[[Job, Sequence[Batch], Values], list[Values]]
 
 
 @functools.cache
@@ -20,49 +31,70 @@ def works_on(device: str) -> bool:
     try:
         with tf.init_scope(), tf.device(device):
             zero = tf.zeros(())
-            tf.function(lambda x: x + x, jit_compile=True).get_concrete_function(zero)(zero)
+            trace(lambda x: x + x, True, zero)(zero)
     except tf.errors.OpError:
         return False
     return True
 
 
-def with_captures(job: Job, units: Sequence[Unit], inputs: list[Tensor], scalars: Scalars) -> Any:
-    """Compile a job for these very variables."""
-    return trace(lambda inputs, scalars: job(units, inputs, scalars), True, inputs, scalars)
+def run(plainly: Map, job: Job, batches: Sequence[Batch], scalars: Values) -> list[Values]:
+    """Do what `plainly` does, for dense batches on one device."""
+    device, traits = batches[0].sources[WEIGHT].device, tuple(batch.traits for batch in batches)
+    with tf.device(device):
+        if job.flat and not any(x.optional for x in traits) and _pads(device, traits):
+            _run_padded(job, batches, scalars)
+            return [{}] * len(batches)
+
+        def filled(sources: list[Values], scalars: Values) -> list[Values]:
+            batches = [Single([], *pair) for pair in zip(traits, sources, strict=True)]
+            return plainly(job, batches, scalars)
+
+        used = {WEIGHT, *job.reads, *job.writes}
+        sources = [{k: _local(x) for k, x in one.sources.items() if k in used} for one in batches]
+        return _shared((job.bind, device, traits), filled, sources, scalars)
 
 
-def with_arguments(
-    job: Job, key: Hashable, units: Sequence[Unit], inputs: list[Tensor], scalars: Scalars
-) -> Compiled:
-    """Compile a job that gets its variables as arguments, so that other models can use it."""
-    variables = [[_local(x) for x in (unit.weight, *unit.slots.values())] for unit in units]
-    blanks = [dataclasses.replace(x, weight=None, slots=dict.fromkeys(x.slots)) for x in units]
-
-    def filled(variables: list[list[Variable]], inputs: list[Tensor], scalars: Scalars) -> Any:
-        units = [
-            dataclasses.replace(x, weight=weight, slots=dict(zip(x.slots, slots, strict=True)))
-            for x, (weight, *slots) in zip(blanks, variables, strict=True)
-        ]
-        return job(units, inputs, scalars)
-
-    layout = (key, variables[0][0].device, *((unit.traits, *unit.slots) for unit in units))
-    call = functools.partial(shared(layout, filled, variables, inputs, scalars), variables)
-    # An eager call would check each variable again every time.
-    return trace(lambda *x: call(*x), None, inputs, scalars) if tf.executing_eagerly() else call
+def _pads(device: str, traits: Sequence[Traits]) -> bool:
+    shapes = tuple(x.form.shape for x in traits)
+    if len(seen) < OWN_CODE_FOR:
+        seen.add(shapes)
+    # On a GPU, Keras compiles the whole step for each model anyway.
+    on_cpu = tf.DeviceSpec.from_string(device).device_type == "CPU"
+    return on_cpu and shapes not in seen and sum(map(math.prod, shapes)) <= LARGEST
 
 
-def shared(key: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Compile a function that ends with the scalars, unless its like was compiled before.
+def _run_padded(job: Job, batches: Sequence[Batch], scalars: Values) -> None:
+    kinds = collections.defaultdict(list)
+    for batch in batches:
+        kinds[dataclasses.replace(batch.traits, form=Form(()))].append(batch)
+    for traits, members in kinds.items():
+        sizes = [math.prod(batch.traits.form.shape) for batch in members]
+        power = 1 << max(sum(sizes) - 1, 1023).bit_length()
+        sizes.append((power * 3 // 4 if sum(sizes) <= power * 3 // 4 else power) - sum(sizes))
+        padding = tf.zeros(sizes[-1], traits.dtype)
+        values = {
+            name: tf.concat([*(tf.reshape(x.read(name), [-1]) for x in members), padding], 0)
+            for name in members[0].sources
+            if name in (WEIGHT, *job.reads)
+        }
 
-    TensorFlow never frees what XLA has compiled, so a loop over models must not compile anew.
-    """
-    specs = [(tuple(x.shape), x.dtype) for x in tf.nest.flatten(arguments) if x is not None]
-    cell = _cell((key, *arguments[-1], *specs))
+        def pure(values: Values, scalars: Values, traits: Traits = traits) -> Values:
+            return settled(Single.arrays, job.late, values, job.bind(scalars)(traits, values))
+
+        for name, joined in _shared((job.bind, traits), pure, values, scalars).items():
+            for batch, part in zip(members, tf.split(joined, sizes), strict=False):
+                batch.write(name, tf.reshape(part, batch.traits.form.shape))
+
+
+def _shared(key: Hashable, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call a function under XLA, and compile it unless its like was compiled before."""
+    specs = tf.nest.map_structure(lambda x: f"{x.shape} {x.dtype}", arguments)
+    cell = _cell((key, str(specs)))
     if not cell:
         cell.append(trace(function, True, *arguments))
         # It holds weak references to the first caller's variables, and would fail once they die.
         cell[0].set_variables([])
-    return cell[0]
+    return cell[0](*arguments)
 
 
 @functools.lru_cache(maxsize=64)
@@ -70,17 +102,16 @@ def _cell(key: Hashable) -> list[Any]:
     return []
 
 
-def _local(variable: Variable) -> tf.Variable:
-    """Return the copy that a mirrored variable stands for here."""
-    device = native(variable).device
-    return next(x for x in copies(variable) if x.device == device)
+def _local(x: Any) -> Any:
+    """Return a tensor as it is, and of a mirrored variable the copy that it stands for here."""
+    return next(y for y in copies(x) if y.device == x.device) if isinstance(x, tf.Variable) else x
 
 
 def trace(function: Callable[..., Any], jit: bool | None, *arguments: Any) -> Any:
     """Return `function` as a graph for these arguments, and with `jit` as one for XLA."""
 
-    def spec(x: Any) -> Any:
-        return x if x is None or isinstance(x, tf.Variable) else tf.TensorSpec(x.shape, x.dtype)
+    def spec(x: Tensor) -> Any:
+        return x if isinstance(x, tf.Variable) else tf.TensorSpec(x.shape, x.dtype)
 
     # Rules hold no control flow on tensors, and AutoGraph would double the time to trace them.
     @tf.function(jit_compile=jit, autograph=False)

@@ -1,5 +1,7 @@
 """Array operations on torch."""
 
+import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,15 +9,33 @@ import keras
 import torch
 
 from keras_ssm.backends.base.arrays import Arrays
-from keras_ssm.backends.base.types import Shape, Tensor
-from keras_ssm.backends.torch.joining import Joined, is_plain, raw
+from keras_ssm.backends.base.types import Shape, Tensor, Variable
 
 _WORD = (1 << 32) - 1
 
 
+def raw(variable: Variable) -> Tensor:
+    """Return the tensor behind a Keras variable, and anything else as it is."""
+    return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def is_plain(x: Tensor) -> bool:
+    """Whether `x` is dense and not sharded."""
+    return type(x) in (torch.Tensor, torch.nn.Parameter) and not x.is_sparse
+
+
+@functools.lru_cache(maxsize=256)
+def _rows(shapes: tuple[Shape, ...], device: torch.device) -> tuple[Tensor, int]:
+    """Return the row of each element of joined weights, and the number of rows."""
+    lengths = [math.prod(x[1:]) for x in shapes for _ in range(x[0] if x else 1)]
+    return torch.repeat_interleave(torch.tensor(lengths, dtype=torch.int32)).to(device), len(
+        lengths
+    )
+
+
 def sharded_like(like: Tensor, whole: Tensor) -> Tensor:
     """Return this process's part of `whole`, which every process has, in the layout of `like`."""
-    if not hasattr(like, "device_mesh"):
+    if not hasattr(like, "device_mesh") or hasattr(whole, "device_mesh"):
         return whole
     shard = torch.distributed.tensor.distribute_tensor
     return shard(whole, like.device_mesh, like.placements, src_data_rank=None)
@@ -29,6 +49,8 @@ def _scrambled(x: Tensor) -> Tensor:
 
 
 class TorchArrays(Arrays):
+    eager = True
+
     sqrt = staticmethod(torch.sqrt)
     expm1 = staticmethod(torch.expm1)
     exp = staticmethod(torch.exp)
@@ -40,7 +62,7 @@ class TorchArrays(Arrays):
     log = staticmethod(torch.log)
 
     def cast(self, x: Any, dtype: str) -> Tensor:
-        x = x.read() if isinstance(x, Joined) else raw(x)
+        x = raw(x)
         if not isinstance(x, torch.Tensor):
             x = keras.ops.convert_to_tensor(x, dtype)
         return x if x.dtype is (wanted := getattr(torch, dtype)) else x.to(wanted)
@@ -55,15 +77,14 @@ class TorchArrays(Arrays):
         bits = _scrambled(_scrambled(places & _WORD) ^ key)
         return sharded_like(like, (bits >> 8).to(like.dtype) / (1 << 24))
 
-    def sum_of_squares(self, tensors: Sequence[Tensor], dtype: str) -> Tensor:
-        def squares(x: Tensor) -> Tensor:
-            x = x.read() if isinstance(x, Joined) else x.values() if x.is_sparse else x
-            if not is_plain(x):
-                return self.whole((x * x).sum())
-            return torch.dot(flat := x.reshape(-1), flat)
+    def dot(self, x: Tensor, y: Tensor) -> Tensor:
+        return torch.dot(x.reshape(-1), y.reshape(-1)) if is_plain(x) else (x * y).sum()
 
-        with torch.no_grad():
-            return self.cast(torch.stack(list(map(squares, tensors))).sum(), dtype)
+    def touched(self, gradient: Tensor, joined: tuple[Shape, ...]) -> Tensor:
+        if not joined:
+            return super().touched(gradient, joined)
+        rows, count = _rows(joined, gradient.device)
+        return gradient.new_zeros(count).index_add_(0, rows, gradient.abs())[rows] != 0
 
     def sum(self, x: Tensor, axes: Shape | None = None, keepdims: bool = False) -> Tensor:
         return torch.sum(x, axes, keepdims)

@@ -5,7 +5,7 @@ import torch
 
 from keras_ssm.backends.base.storage import Storage, Tally
 from keras_ssm.backends.base.types import Tensor, Variable
-from keras_ssm.backends.torch.joining import raw
+from keras_ssm.backends.torch.arrays import raw
 
 
 class TorchStorage(Storage):

@@ -27,7 +27,7 @@ class Reference:
         self.kind, self.settings = kind, dict(settings)
         self.weight = np.array(weight, "float64")
         self.a = self.b = self.previous = np.zeros_like(self.weight)
-        self.t = 0
+        self.t, self.length, self.peak = 0, 0.0, 0.0
         self.radii: list[Array] = []  # Of the coordinates that had momentum, for each step.
         self.kept: list[Array] = []
 
@@ -61,15 +61,16 @@ class Reference:
         return s["momentum"] * self.momentum(g, rate, s) + rate * g
 
     def ssm(self, g: Array, rate: float, s: Settings) -> Array:
-        if s["threshold"] == "auto" and 0.1 < rate * self.norm < np.inf:
-            g = g * np.minimum(1, 0.1 * (1 + np.abs(self.weight) / 5) / (rate * self.norm))
+        length = rate * self.norm if self.norm < np.inf else 0
+        if s["threshold"] == "auto":
+            overshot = length > 2 and length > 2 * self.length > 0
+            risen = min(length, max(10 * self.peak, 1)) if overshot else 0
+            self.length, self.peak = length, max(0.999 * self.peak, risen)
+            g = g * np.minimum(1, 0.1 * (1 + np.abs(self.weight) / 5) / max(length, self.peak, 0.1))
         found = radius(s["curvature"], g, self.previous, self.a, rate)
         if s["threshold"] == "auto":
             keep = (rate * g) ** 2 < rate * g * self.a + np.hypot(0.001, self.weight / 50) ** 2
-            length = rate * self.norm if self.norm < np.inf else 0
             keep &= (g == 0) | (np.abs(rate * g - self.a) < 0.002 + length**2 / 5)
-        elif s["threshold"] == "unguarded":
-            keep = np.abs(rate * g - self.a) < 0.002
         else:
             keep = found > s["threshold"]
         self.radii.append(np.asarray(found)[np.asarray(self.a != 0)])

@@ -43,7 +43,6 @@ _ADAM_PEERS: tuple[Named, Named, Named] = (("Adam", {}), ("adam", {}), ("Adam", 
 ENTRIES = {
     "ssm": Entry(("SSM", {}), *_MOMENTUM_PEERS),
     "ssm-clipped": Entry(("SSM", {}), ("SGD", _CLIPPED), *_MOMENTUM_PEERS[1:]),
-    "ssm-unguarded": Entry(("SSM", {"threshold": "unguarded"}), *_MOMENTUM_PEERS),
     "eigenssm": Entry(("EigenSSM", {}), *_ADAM_PEERS, period=REFRESHED_EVERY),
     "ssm-lazy": Entry(("SSM", {"lazy": True}), *_ADAM_PEERS),
     "adam-lazy": Entry(("Adam", {"lazy": True}), *_ADAM_PEERS),

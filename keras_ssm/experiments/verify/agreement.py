@@ -21,7 +21,6 @@ TOLERANCE = 1e-4
 CASES = (
     "ssm",
     "ssm:learning_rate=0.006,nesterov=true",
-    "ssm:learning_rate=0.002,threshold=unguarded",
     "ssm:threshold=2",
     "ssm:threshold=2,curvature=gradient",
     "ssm:threshold=0.25,curvature=secant",
