@@ -10,7 +10,7 @@ import keras
 from keras_ssm import checks
 from keras_ssm.backends import Tensor
 from keras_ssm.compat import hooks, internals
-from keras_ssm.engine.ledger import Ledger, number
+from keras_ssm.engine.named import NamedVariables, number
 from keras_ssm.rules.base import Rule, Schedule
 from keras_ssm.rules.formula import Formula
 
@@ -61,7 +61,7 @@ class WithSettings(internals.Optimizer):
                 if not isinstance(given[name], Schedule):
                     start = keras.initializers.Constant(given[name])
                     scalars[name] = self.add_variable((), start, keras.config.floatx(), name=name)
-        self._ledger = Ledger(self, formula, scalars, given)
+        self._named = NamedVariables(self, formula, scalars, given)
         self._formula = formula
 
     def has_setting(self, name: str) -> bool:
@@ -112,7 +112,7 @@ class WithSettings(internals.Optimizer):
     def get_config(self) -> dict[str, Any]:
         config = super().get_config()
         if self._rate_variable() is not None:
-            config["learning_rate"] = self._ledger.asked_rate()
+            config["learning_rate"] = self._named.asked_rate()
         return config | ({"lazy": True} if self.lazy else {})
 
     def _rule_with(self, setting: str) -> Rule | None:
@@ -123,12 +123,12 @@ class WithSettings(internals.Optimizer):
         return next((rule for rule in rules if setting in vars(rule)), None)
 
     def _live_value(self, name: str) -> Tensor:
-        if name in self._ledger.scalars:
+        if name in self._named.scalars:
             return self._attached(name)
         return getattr(self._rule_with(name), name)(self._attached("iteration"))
 
     def _set_live(self, rule: Rule, name: str, value: Any) -> None:
-        if name not in self._ledger.scalars or isinstance(value, Schedule):
+        if name not in self._named.scalars or isinstance(value, Schedule):
             raise AttributeError(
                 f"A schedule for `{name}` is given at construction and stays. "
                 f"Received: {name}={value!r}"
@@ -140,7 +140,7 @@ class WithSettings(internals.Optimizer):
     def _set_rate(self, value: Any) -> None:
         variable = self._rate_variable()
         if callable(value) and not self.built:
-            self._ledger.schedule("learning_rate", value)
+            self._named.schedule("learning_rate", value)
         elif callable(value) or variable is None:
             raise AttributeError(
                 "A schedule for `learning_rate` is given before the optimizer is built, and "
@@ -152,7 +152,7 @@ class WithSettings(internals.Optimizer):
         super().__setattr__("learning_rate", value)
 
     def _attached(self, name: str) -> keras.Variable:
-        variable = self._ledger.scalars[name]
+        variable = self._named.scalars[name]
         if internals.is_detached(variable):
             raise RuntimeError(
                 "During an epoch on JAX, reach the optimizer through `self.model.optimizer` in "
@@ -164,7 +164,7 @@ class WithSettings(internals.Optimizer):
         """Return the rules with the values that their live settings have now."""
         return self._formula.bind(
             {
-                name: getattr(self if name in self._ledger.scalars else rule, name)
+                name: getattr(self if name in self._named.scalars else rule, name)
                 for rule in self._formula.rules
                 for name in rule.live
             }

@@ -101,7 +101,7 @@ class WithSlots(WithSettings):
         constants = Constants(
             formula,
             identity=formula if promises.built_in else object(),
-            scheduled=tuple(name for name in formula.live if name not in self._ledger.scalars),
+            scheduled=tuple(name for name in formula.live if name not in self._named.scalars),
             dtypes=frozenset([traits.dtype for traits in kinds] or ["float32"]),
             lazy=self.lazy,
             ema_momentum=self.ema_momentum if self.use_ema else None,

@@ -67,7 +67,7 @@ class WithState(WithSlots):
                 except LookupError as error:  # This may be `load_model`, which must not fail.
                     excluded, self._lost_exclusion = [], str(error)
                 super().exclude_from_weight_decay(excluded, self._exclusions.names)
-            self._ledger.add_slots(weights, self._build_slots(weights))
+            self._named.add_slots(weights, self._build_slots(weights))
 
     # Saving and loading
 
@@ -82,11 +82,11 @@ class WithState(WithSlots):
     @classmethod
     def from_config(cls, config: dict[str, Any], custom_objects: Any = None) -> Self:
         optimizer = cls(**keras.saving.deserialize_keras_object(dict(config), custom_objects))
-        optimizer._ledger.run.from_config = True
+        optimizer._named.run.from_config = True
         return optimizer
 
     def save_own_variables(self, store: Any) -> None:
-        self._ledger.saved().write(store)
+        self._named.saved().write(store)
 
     def load_own_variables(self, store: Any) -> None:
         expected, self._loaded_early = self._loaded_early, False
@@ -102,13 +102,13 @@ class WithState(WithSlots):
         self._loaded_early = True
 
     def _load(self, state: Saved | None) -> None:
-        self._ledger.load(state)
+        self._named.load(state)
         if self._has_stepped:  # A compiled step would not ask again.
             self.check_loaded()
 
     def check_loaded(self) -> None:
         """Raise if training would differ from the run that was loaded."""
-        if (waiting := self._ledger.waiting) and waiting.version > FORMAT:
+        if (waiting := self._named.waiting) and waiting.version > FORMAT:
             raise ValueError(
                 f"The saved state of optimizer '{self.name}' has format {waiting.version}, which "
                 "needs a later keras_ssm. Upgrade, or load the weights before `compile`."
@@ -126,7 +126,7 @@ class WithState(WithSlots):
         if self.built and not self._built_on():
             self.built = False  # Keras's loader of legacy .h5 builds it on an empty list.
         models.build_for_model(self)
-        self._ledger.load_list(weights)
+        self._named.load_list(weights)
 
     @functools.cached_property
     def _manifest_hook(self) -> Any:
@@ -140,11 +140,11 @@ class WithState(WithSlots):
             arrays, claim = self._read_checkpoint(manifest["shapes"] if known else ())
             self._load(Saved(manifest["version"], arrays, manifest.get("origin"), claim))
 
-        return storage.checkpoint_hook(lambda: self._ledger.saved().manifest(), load)
+        return storage.checkpoint_hook(lambda: self._named.saved().manifest(), load)
 
     def _checkpoint_children(self) -> dict[str, Any]:
-        waiting = self._ledger.waiting.as_variables if self._ledger.waiting else {}
-        return {"manifest": self._manifest_hook, **waiting, **self._ledger.variables()}
+        waiting = self._named.waiting.as_variables if self._named.waiting else {}
+        return {"manifest": self._manifest_hook, **waiting, **self._named.variables()}
 
     def _checkpoint_is_foreign(self) -> None:
         self._load(None)

@@ -157,7 +157,7 @@ class WithUpdate(WithState):
 
     def _scalars(self) -> Values:
         """Return the rate, the number t of this update, the live settings and the decay."""
-        live, variables, read = self._formula.live, self._ledger.scalars, self._layout.runner.known
+        live, variables, read = self._formula.live, self._named.scalars, self._layout.runner.known
         values = {RATE: self.learning_rate} | {name: self._live_value(name) for name in live}
         if self.weight_decay:
             values[DECAY] = self.weight_decay

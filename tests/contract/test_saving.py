@@ -269,7 +269,7 @@ def test_exclusion_that_finds_no_weight_refuses_to_train(tmp_path):
 
 
 @pytest.mark.skipif(KERAS < (3, 15), reason="the file is of a later Keras")
-@pytest.mark.parametrize(("number", "name"), [(1, "Adam")])
+@pytest.mark.parametrize(("number", "name"), [(1, "Adam"), (2, "SSM-auto")])
 def test_run_from_an_early_file_resumes_in_the_script_that_began_it(number, name, tmp_path):
     source = keras.models.load_model(GOLDEN / f"format-{number}" / f"{name}.keras")
     first = source.optimizer.get_config()["learning_rate"]

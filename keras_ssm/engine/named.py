@@ -26,7 +26,7 @@ class FreshStateWarning(UserWarning):
     """Saved optimizer state did not fit, so the optimizer starts afresh."""
 
 
-class Ledger:
+class NamedVariables:
     """Names every variable of one optimizer, and holds loaded state until its slots exist.
 
     Attributes:
