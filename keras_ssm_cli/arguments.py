@@ -19,10 +19,12 @@ WORKLOADS = (
 SIZES = (
     *("resnet20", "25m", "250m", "fit", "1000-variables", "mobilenet", "densenet121"),
     *("transformer", "fit-mobilenet", "fit-transformer", "rows-1k", "rows-100k", "rows-1k-of-100k"),
+    *("perceptron", "fit-perceptron"),
 )
 TIMED = (
     *("ssm", "ssm-clipped", "ssm-gradient", "ssm-secant", "ssm-lazy", "adam-lazy"),
     *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam", "eigenssm"),
+    *("adamw", "muon", "soap"),
 )
 _OPTIMIZERS = (
     "eigenssm, muon, soap, adamw, adam, nadam, ssm, sgd, momentum, nag, adagrad, rmsprop, "

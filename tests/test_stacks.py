@@ -20,6 +20,7 @@ from support import (
     variables_of,
 )
 
+import keras_ssm
 from keras_ssm import Composed, rules
 from keras_ssm.backends import ActiveRunner
 
@@ -109,6 +110,18 @@ def test_torch_warns_of_no_operation_that_it_cannot_map(first, second, switch):
         stacked(Composed(0.1, first, second, switch), variables_of(start), gradients, limit)
         for limit in (1000, 1)
     )
+    assert_close(together, alone, 1e-3)
+
+
+@on("torch")
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", [keras_ssm.Muon, keras_ssm.SOAP])
+def test_stacks_of_the_other_matrix_optimizers(kind):
+    start, gradients = draw(5, [(4, 3), (3,)] * 2)
+    (together, heights), (alone, _) = (
+        stacked(kind(0.1, use_ema=True), variables_of(start), gradients, x) for x in (1000, 1)
+    )
+    assert heights == {2}
     assert_close(together, alone, 1e-3)
 
 

@@ -106,6 +106,45 @@ def test_a_skipped_step_and_a_direct_update_step_store_nothing():
     assert_same(snapshot([optimizer.model_slots["total"], optimizer.learning_rate]), [1, RATE])
 
 
+@dataclasses.dataclass(frozen=True)
+class Snapshots(rules.SecondMoment):
+    """Every other step, a kernel notes its gradient less the mean of all kernels' notes."""
+
+    def slots_for(self, form):
+        return {"note": rules.Slot(form.shape)} if form.kernel else {}
+
+    def decay_for(self, form, weight_decay):
+        return weight_decay if form.kernel else 2.0
+
+    def precondition(self, first, state, gradient, step):
+        return 0 * gradient, {}
+
+    def upkeep(self):
+        def centred(notes):
+            return [note - sum(notes) / len(notes) for note in notes]
+
+        return (
+            rules.Upkeep(lambda t: t % 2 == 0, ("note",), lambda _, g, s: {"note": g}, centred),
+        )
+
+
+@pytest.mark.parametrize("decay", [None, 1.0])
+def test_upkeep_runs_when_due_and_each_weight_has_its_own_decay(decay):
+    start, gradients = draw(3, SHAPES)
+    optimizer, variables = (
+        Composed(RATE, second=Snapshots(), weight_decay=decay),
+        variables_of(start),
+    )
+    optimizer.exclude_from_weight_decay(variables[3:])
+    step = stepper(optimizer, variables)
+    for grads in gradients:
+        step(grads)
+    note = (gradients[1][0] - gradients[1][2]) / 2
+    assert_close(snapshot(optimizer.slots_of(x)["note"] for x in variables[::2]), [note, -note])
+    factors = (1 - RATE * np.array([decay or 0, 2, decay or 0, 0])) ** 3
+    assert_close(snapshot(variables), [f * w for f, w in zip(factors, start, strict=True)])
+
+
 def test_a_file_resumes(tmp_path):
     model = trained(Composed(RATE, Norm()))
     model.save(tmp_path / "x.keras")

@@ -67,6 +67,22 @@ def test_late_models_of_any_shapes_share_one_function_and_get_the_same_bits(name
     assert xla._cell.cache_info().misses == compiled
 
 
+def test_matrix_rules_leave_no_compiled_code_behind():
+    assert not xla_functions(network(make("EigenSSM")))
+
+
+@pytest.mark.parametrize("jit", [False, True])
+def test_padded_matrices_get_their_own_q(jit):
+    import tensorflow as tf
+
+    from keras_ssm.backends import arrays
+
+    stacks = draw(0, [(2, 2), (3, 9, 9), (8, 8), (40, 3, 3)])[0]
+    stacks.append(stacks[2].astype("float64"))
+    found = tf.function(arrays.qr, jit_compile=jit)(list(map(tf.constant, stacks)))
+    assert_close([abs(q) for q in snapshot(found)], [abs(np.linalg.qr(x)[0]) for x in stacks], 1e-4)
+
+
 def test_nothing_keeps_a_model_or_its_variables_alive():
     model = trained(make("SSM-auto", use_ema=True))
     references = [weakref.ref(x) for x in (model, model.optimizer, model.weights[0].value)]

@@ -13,8 +13,8 @@ from keras_ssm.backends.base.types import CHANGE, GRADIENT, WEIGHT, Function, Jo
 from keras_ssm.rules.formula import ACCUMULATOR, AVERAGE, Formula
 from keras_ssm.rules.step import Step
 
-# The scalars of a step besides the live settings. The decay may be absent.
-RATE, COUNT, DECAY = "learning_rate", "iteration", ":decay"
+# The scalars of a step besides the live settings and the weight decays.
+RATE, COUNT = "learning_rate", "iteration"
 # Holds the scalars whose values Python has, as in `Step.known`, on a backend where there are any.
 KNOWN = ":known"
 # Starts the name of a scalar that `Rule.advance` returned.
@@ -60,9 +60,14 @@ class Plan:
             overwrite=promises.built_in and promises.elementwise and not constants.lazy,
             shared={k[len(SHARED) :]: cast(x) for k, x in scalars.items() if k.startswith(SHARED)},
         )
-        self._decay = cast(scalars[DECAY]) if DECAY in scalars else None
-        if DECAY in scalars and not self.formula.first.takes_decay:
-            self._decay = self.common.rate * self._decay
+        self._scalars, self._dtype = scalars, dtype
+
+    def _decay(self, name: str) -> Tensor:
+        """Return a weight decay, times the rate unless the first moment `takes_decay`."""
+        decay, step = arrays.cast(self._scalars[name], self._dtype), self.common
+        return (
+            decay if self.formula.first.takes_decay else step.once(name, lambda: step.rate * decay)
+        )
 
     def unpacked(self, traits: Traits, values: Values) -> tuple[Values, Tensor, Step]:
         """Return what a rule sees of one weight: its state, its gradient and the step."""
@@ -87,16 +92,16 @@ class Plan:
         given = keras.ops.any(values[GRADIENT] != 0) if traits.optional else None
         return _where(given, terms, {})
 
-    def descend(self, traits: Traits, values: Values, guard: bool = True) -> Values:
-        """Stage 3: decay one weight and apply the formula."""
+    def descend(self, traits: Traits, values: Values, bare: bool = False) -> Values:
+        """Stage 3: apply the formula to one weight. Unless `bare`, guard and decay it too."""
         state, gradient, step = self.unpacked(traits, values)
-        decays = traits.decays and self._decay is not None
-        if decays and self.formula.first.takes_decay:
-            step, decays = dataclasses.replace(step, decay=self._decay * values[WEIGHT]), False
-        guarded = self.formula.guarded(gradient, step) if guard else gradient
+        takes_decay = self.formula.first.takes_decay
+        if traits.decay and takes_decay:
+            step = dataclasses.replace(step, decay=self._decay(traits.decay) * values[WEIGHT])
+        guarded = gradient if bare else self.formula.guarded(gradient, step)
         change, new = self.formula(state, guarded, step)
-        if decays:
-            change = arrays.add_product(change, self._decay, values[WEIGHT])
+        if traits.decay and not (takes_decay or bare):
+            change = arrays.add_product(change, self._decay(traits.decay), values[WEIGHT])
         new = {CHANGE: change, **{name: new[name] for name in state if name in new}}
         return _where(self.moved(traits, gradient), new, state)
 
@@ -112,7 +117,7 @@ class Plan:
 
     def decay(self, traits: Traits, values: Values) -> Values:
         """Decay one weight, for a subclass that takes the step itself."""
-        new = {CHANGE: self._decay * values[WEIGHT]} if traits.decays else {}
+        new = {CHANGE: self._decay(traits.decay) * values[WEIGHT]} if traits.decay else {}
         return _where(keras.ops.any(values[GRADIENT] != 0) if traits.optional else None, new, {})
 
     def average(self, traits: Traits, values: Values) -> Values:
@@ -172,8 +177,8 @@ def _clear(scalars: Values) -> Function:
     return lambda traits, values: {ACCUMULATOR: keras.ops.zeros_like(values[ACCUMULATOR])}
 
 
-def _due(due: Callable[[Any], Any], scalars: Values) -> Tensor:
-    return due(number(scalars))
+def _due(due: Callable[[Any], Any]) -> Callable[[Values], Tensor]:
+    return lambda scalars: due(number(scalars))
 
 
 class Jobs:
@@ -181,27 +186,27 @@ class Jobs:
 
     Attributes:
         step: The formula, and then the rules' periodic tasks.
-        bare_step: The same, for a gradient that has been through SSM's guard.
+        bare_step: The same, for a gradient that is guarded and a weight that is decayed.
         finish: What follows for all weights: the average, and emptying the accumulators.
     """
 
     def __init__(self, constants: Constants, kinds: Sequence[Traits], accumulates: bool) -> None:
         formula, promises = constants.formula, constants.formula.promises
         slots = tuple(dict.fromkeys(name for traits in kinds for name in traits.slots))
-        decays, stage = any(x.decays for x in kinds), functools.partial(Stage, constants)
+        decays, stage = any(x.decay for x in kinds), functools.partial(Stage, constants)
         self.reads = reads = (GRADIENT, *slots, *[WEIGHT] * (promises.reads_weight or decays))
         flat = promises.joinable and not constants.lazy
         linear = promises.linear and not (decays or constants.lazy)
         descend = Job(stage(Plan.descend), reads, (CHANGE, *slots), flat, linear, promises.late)
         upkeep = [
-            Job(stage(Plan.maintain, (i,)), reads, x.slots, due=functools.partial(_due, x.due))
+            Job(stage(Plan.maintain, (i,)), reads, x.slots, due=_due(x.due), finish=x.finish)
             for i, x in enumerate(formula.upkeep())
             if set(x.slots) & set(slots)
         ]
         self.terms = Job(stage(Plan.terms), reads, flat=flat) if promises.advances else None
         self.advance = functools.partial(advance, constants) if promises.advances else None
         self.step = (descend, *upkeep)
-        self.bare_step = (dataclasses.replace(descend, bind=stage(Plan.descend, (False,))), *upkeep)
+        self.bare_step = (dataclasses.replace(descend, bind=stage(Plan.descend, (True,))), *upkeep)
         self.guard = Job(stage(Plan.guard), reads) if formula.guard else None
         decay = Job(stage(Plan.decay), (GRADIENT, WEIGHT), (CHANGE,), flat)
         self.decay = (decay,) * (decays and not formula.first.takes_decay)

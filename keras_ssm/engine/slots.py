@@ -23,6 +23,7 @@ class Layout:
     Attributes:
         units: One for each weight.
         dtype: That of the step's scalars.
+        decays: Each weight decay, by the name of its scalar.
         model: The slots that the rules keep once for the model.
         swapped: The exact averages that now stand, rounded, in half-precision weights.
     """
@@ -32,6 +33,7 @@ class Layout:
     runner: Runner
     units: list[Unit]
     dtype: str
+    decays: dict[str, float]
     model: dict[str, keras.Variable]
     swapped: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
@@ -41,7 +43,7 @@ class WithSlots(WithSettings):
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self._layout = self._lay_out([])
+        self._layout = self._lay_out([], {})
 
     @property
     def trained_weights(self) -> list[Variable]:
@@ -86,8 +88,9 @@ class WithSlots(WithSettings):
         wanted = [self._formula.slots_for(Form.of(x)) if is_trained(x) else {} for x in weights]
         super().build(weights)
         made = self._make_slots(weights, wanted)
-        units = [self._unit(i, x, made, tuple(wanted[i])) for i, x in enumerate(weights)]
-        self._layout = layout = self._lay_out(units)
+        decays: dict[float, str] = {}
+        units = [self._unit(i, x, made, tuple(wanted[i]), decays) for i, x in enumerate(weights)]
+        self._layout = layout = self._lay_out(units, {name: x for x, name in decays.items()})
         own: dict[tuple[Any, str], tuple[keras.Variable, Slot]] = {}
         for name, start in self._formula.model_slots().items() if weights else ():
             first = keras.initializers.Constant(start)
@@ -95,7 +98,7 @@ class WithSlots(WithSettings):
             own["model", name] = (layout.model[name], Slot((), start))
         return made | own
 
-    def _lay_out(self, units: list[Unit]) -> Layout:
+    def _lay_out(self, units: list[Unit], decays: dict[str, float]) -> Layout:
         formula = self._formula.bind(dict.fromkeys(self._formula.live))
         promises, kinds = formula.promises, [unit.traits for unit in units]
         constants = Constants(
@@ -109,7 +112,7 @@ class WithSlots(WithSettings):
         )
         jobs = Jobs(constants, kinds, bool(self.gradient_accumulation_steps))
         runner = ActiveRunner(units, promises.joinable, promises.stackable)
-        return Layout(constants, jobs, runner, units, max(constants.dtypes), {})
+        return Layout(constants, jobs, runner, units, max(constants.dtypes), decays, {})
 
     def _make_slots(
         self, weights: Sequence[Variable], wanted: Sequence[Mapping[str, Slot]]
@@ -139,13 +142,22 @@ class WithSlots(WithSettings):
             return self.add_variable(slot.shape, initializer, weight.dtype, name=f"{name}_{index}")
 
     def _unit(
-        self, index: int, weight: Variable, made: Mapping[Any, Any], names: tuple[str, ...]
+        self,
+        index: int,
+        weight: Variable,
+        made: Mapping[Any, Any],
+        names: tuple[str, ...],
+        decays: dict[float, str],
     ) -> Unit:
+        """Return a weight's unit, and add its decay to `decays` if that is a new one."""
         keys = [(index, name) for name in (AVERAGE, ACCUMULATOR, *names)]
         slots = {key[1]: made[key][0] for key in keys if key in made}
-        decays = bool(self.weight_decay and self._decays(weight))
+        decay = self._decays(weight) and self._formula.second.decay_for(
+            Form.of(weight), self.weight_decay
+        )
+        scalar = decays.setdefault(decay, f":decay {len(decays)}") if decay else None
         promises = self._formula.promises
         # An element-wise rule ignores the kind of weight, so that all of one shape share its code.
         form = Form(tuple(weight.shape)) if promises.elementwise else Form.of(weight)
         position = index if promises.indexed else None
-        return Unit(weight, slots, Traits(form, wide(weight.dtype), decays, position, names))
+        return Unit(weight, slots, Traits(form, wide(weight.dtype), scalar, position, names))

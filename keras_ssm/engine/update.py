@@ -14,7 +14,7 @@ import keras
 from keras_ssm.backends import ActiveRunner, Tensor, Variable, arrays
 from keras_ssm.backends.base.runner import Gradients
 from keras_ssm.backends.base.types import GRADIENT, Job, Program, Values
-from keras_ssm.engine.program import COUNT, DECAY, KNOWN, RATE
+from keras_ssm.engine.program import COUNT, KNOWN, RATE
 from keras_ssm.engine.slots import Layout
 from keras_ssm.engine.state import WithState
 from keras_ssm.rules.formula import ACCUMULATOR
@@ -68,8 +68,6 @@ class WithUpdate(WithState):
         """
         layout, outer = self._layout, _SCALARS.get()
         scalars = {**(outer or self._scalars()), RATE: arrays.cast(learning_rate, layout.dtype)}
-        if not self._formula.first.takes_decay:
-            scalars.pop(DECAY, None)
         grads = {
             self._index(variable): layout.runner.gradient(gradient, variable, self._keeps_rows())
         }
@@ -107,8 +105,8 @@ class WithUpdate(WithState):
         if self.clipnorm or self.clipvalue or self.global_clipnorm:
             clipped = runner.on_values(self._clipped, list(grads.values()))
             grads = dict(zip(grads, clipped, strict=True))
-        if self.weight_decay and self._keeps_rows() and not self.lazy:  # All rows must decay.
-            decaying = {i: x for i, x in grads.items() if layout.units[i].traits.decays}
+        if layout.decays and self._keeps_rows() and not self.lazy:  # All rows must decay.
+            decaying = {i: x for i, x in grads.items() if layout.units[i].traits.decay}
             grads = {**grads, **runner.densified(decaying)}
         overridden = type(self).update_step is not WithUpdate.update_step
         last = () if overridden else jobs.step + jobs.finish
@@ -159,8 +157,7 @@ class WithUpdate(WithState):
         """Return the rate, the number t of this update, the live settings and the decay."""
         live, variables, read = self._formula.live, self._named.scalars, self._layout.runner.known
         values = {RATE: self.learning_rate} | {name: self._live_value(name) for name in live}
-        if self.weight_decay:
-            values[DECAY] = self.weight_decay
+        values |= self._layout.decays
         dtype = self._layout.dtype
         scalars = {name: arrays.whole(arrays.cast(x, dtype)) for name, x in values.items()}
         scalars[COUNT] = arrays.whole(keras.ops.convert_to_tensor(self.iterations)) + 1

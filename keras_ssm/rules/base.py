@@ -158,6 +158,10 @@ class SecondMoment(Rule):
         """Return v and the new value of each slot."""
         raise NotImplementedError(f"{type(self).__name__} needs `__call__` or `precondition`.")
 
+    def decay_for(self, form: Form, weight_decay: float | None) -> float | None:
+        """Return the decay of a weight that is not excluded from it, given the optimizer's."""
+        return weight_decay
+
     def divide(self, m: Tensor, v: Tensor) -> Tensor:
         """Return the amount to subtract from the weight."""
         epsilon = getattr(self, "epsilon", None)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -12,7 +11,7 @@ from keras_ssm import checks
 from keras_ssm.backends import Tensor, arrays
 from keras_ssm.backends.base.form import Form, Shape, matrix_shape
 from keras_ssm.rules.base import FirstMoment, SecondMoment, State, register
-from keras_ssm.rules.step import Slot, Step
+from keras_ssm.rules.step import Slot, Step, Upkeep
 
 # One gradient in 4 enters the covariances. The bases follow each early one, then one step in 20.
 SAMPLED_EVERY, REFRESHED_EVERY = 4, 20
@@ -28,6 +27,14 @@ def _one_in(period: int, t: Tensor) -> Tensor:
     A fixed period would miss a weight that has a gradient in every other step, for one.
     """
     return t % 1597 * 987 % 1597 < 1600 // period
+
+
+def _samples(t: Tensor) -> Tensor:
+    return _one_in(SAMPLED_EVERY, t)
+
+
+def _refreshes(t: Tensor) -> Tensor:
+    return _samples(t) & ((t < REFRESHED_EVERY) | _one_in(REFRESHED_EVERY, t))
 
 
 @dataclass(frozen=True)
@@ -97,13 +104,13 @@ def _sample(gradient: Tensor, squares: Tensor, state: State, side: str) -> Tenso
     return arrays.matmul(_flat(x), _flat(x), transpose_a=True)
 
 
-def _refreshed(basis: Tensor, covariance: Tensor, step: Step) -> Tensor:
-    """Take one step of orthogonal iteration, for each matrix whose covariance is finite."""
+def _iterated(basis: Tensor, covariance: Tensor, step: Step) -> Tensor:
+    """Take a step of orthogonal iteration, up to its QR, wherever the covariance is finite."""
     moved = arrays.matmul(covariance, basis)
     trace = arrays.sum(moved * basis, (-2, -1), keepdims=True)
     # The shift holds the directions of which the samples say nothing, and early on these are many.
     shifted = moved / (trace + 1e-30) + (1e-6 + step.count**-3.0) * basis
-    return arrays.qr(arrays.where(abs(trace) < math.inf, shifted, basis))
+    return arrays.where(abs(trace) < math.inf, shifted, basis)
 
 
 def _identities(shape: Shape) -> np.ndarray:
@@ -159,39 +166,27 @@ class Eigenbasis(SecondMoment):
         squares = arrays.moving_mean(state["rotated_mean_square"], r * r, self.beta_2)
         root = arrays.sqrt(step.debias(self.beta_2) * squares) + self.epsilon
         whitened = rotated((r if x is gradient else rotated(x)) / root, back=True)
-        tracked = self._tracked(stack, state, gradient, squares, step) if stack.sides else {}
-        return whitened, {"rotated_mean_square": squares, **tracked}
+        return whitened, {"rotated_mean_square": squares}
 
-    def _tracked(
-        self, stack: _Stack, state: State, gradient: Tensor, squares: Tensor, step: Step
-    ) -> State:
-        """Return the covariances and the bases, which change in some steps only."""
-
-        def each(kind: str, value: Callable[[str], Tensor] | None = None) -> State:
-            names = {f"{side}_{kind}": side for side in stack.sides}
-            return {name: value(side) if value else state[name] for name, side in names.items()}
-
-        def sampled() -> State:
-            def covariance(side: str) -> Tensor:
-                sample = _sample(stack.split(gradient), stack.split(squares), state, side)
-                return arrays.moving_mean(state[f"{side}_covariance"], sample, COVARIANCE_DECAY)
-
-            def basis(side: str) -> Tensor:
-                return _refreshed(state[f"{side}_basis"], new[f"{side}_covariance"], step)
-
-            new = each("covariance", covariance)
-            bases = step.when(
-                lambda t: (t < REFRESHED_EVERY) | _one_in(REFRESHED_EVERY, t),
-                lambda: each("basis", basis),
-                lambda: each("basis"),
-            )
-            return {**new, **bases}
-
-        return step.when(
-            lambda t: _one_in(SAMPLED_EVERY, t),
-            sampled,
-            lambda: {**each("covariance"), **each("basis")},
+    def upkeep(self) -> tuple[Upkeep, ...]:
+        return (
+            Upkeep(_samples, ("input_covariance", "output_covariance"), self._covariances),
+            Upkeep(_refreshes, ("input_basis", "output_basis"), self._bases, arrays.qr),
         )
+
+    def _covariances(self, state: State, gradient: Tensor, step: Step) -> State:
+        stack, new = _Stack.of(step.form, self.block), {}
+        gradient, squares = stack.split(gradient), stack.split(state["rotated_mean_square"])
+        for side in stack.sides:
+            name, sample = f"{side}_covariance", _sample(gradient, squares, state, side)
+            new[name] = arrays.moving_mean(state[name], sample, COVARIANCE_DECAY)
+        return new
+
+    def _bases(self, state: State, gradient: Tensor, step: Step) -> State:
+        return {
+            f"{side}_basis": _iterated(state[f"{side}_basis"], state[f"{side}_covariance"], step)
+            for side in _Stack.of(step.form, self.block).sides
+        }
 
 
 @register

@@ -77,6 +77,9 @@ class Orthogonal(SecondMoment):
     def slots_for(self, form: Form) -> dict[str, Slot]:
         return {} if self.takes(form) else self._adam.slots_for(form)
 
+    def decay_for(self, form: Form, weight_decay: float | None) -> float | None:
+        return weight_decay if self.takes(form) else self.adam_weight_decay
+
     def precondition(
         self, first: FirstMoment, state: State, gradient: Tensor, step: Step
     ) -> tuple[Tensor, State]:

@@ -106,8 +106,11 @@ class Upkeep:
         due: As in `Step.when`.
         slots: The slots that it may change. A weight that has none of them is left out.
         update: From a weight's state after the step, its gradient and the step, to new slots.
+        finish: From those slots of all weights, in one list, to their final values. They may have
+            further leading axes.
     """
 
     due: Callable[[Any], Any]
     slots: tuple[str, ...]
     update: Callable[[Mapping[str, Tensor], Tensor, Step], Mapping[str, Tensor]]
+    finish: Callable[[list[Tensor]], list[Tensor]] | None = None

@@ -168,6 +168,23 @@ def test_data_parallel_and_model_parallel(name):
         assert slot.value.addressable_shards[0].data.shape == (4, 3)
 
 
+@on("jax")
+def test_refresh_of_large_blocks_on_as_many_devices_as_cores_does_not_hang():
+    program = """
+import faulthandler, os
+if hasattr(os, "sched_setaffinity"):
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:2])
+faulthandler.dump_traceback_later(300, exit=True)
+import keras, keras_ssm, numpy as np
+keras.distribution.set_distribution(keras.distribution.DataParallel())
+model = keras.Sequential([keras.Input((256,)), *(keras.layers.Dense(256) for _ in range(4))])
+model.compile(keras_ssm.EigenSSM(), "mse")
+x = np.random.default_rng(0).normal(size=(200, 256))
+assert np.isfinite(model.fit(x, x, 8, verbose=0).history["loss"]).all()
+"""
+    python("-c", program)
+
+
 @on("torch")
 @pytest.mark.skipif(KERAS < (3, 16), reason="Keras 3.16 added these on torch")
 def test_torch_data_parallel_and_model_parallel(tmp_path):

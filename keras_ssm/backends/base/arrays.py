@@ -59,8 +59,8 @@ class Arrays(abc.ABC):
         """Return the product of two matrices, or of two stacks of them."""
 
     @abc.abstractmethod
-    def qr(self, x: Tensor) -> Tensor:
-        """Return Q, up to the signs of its columns, for a square matrix or a stack of them."""
+    def qr(self, stacks: list[Tensor]) -> list[Tensor]:
+        """Return Q, up to the signs of its columns, for each square matrix or stack of them."""
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

@@ -58,6 +58,11 @@ class Runner(abc.ABC):
             covered = self.densified(covered) if job.sink else covered
             batches = [x for x in self.batches(job, covered, program.optional) if x.needs(job)]
             results = self.map(job, batches, scalars)
+            if job.finish:
+                cells = [(x, name) for x in batches for name in job.writes if name in x.sources]
+                values = job.finish([batch.read(name) for batch, name in cells])
+                for (batch, name), value in zip(cells, values, strict=True):
+                    batch.write(name, value)
             if job.sink:
                 job.sink([i for batch in batches for i in batch.members], results)
             return list(zip(batches, results, strict=True))

@@ -39,6 +39,7 @@ class Traits:
 
     Attributes:
         dtype: The wide dtype.
+        decay: The name of the scalar that holds its weight decay, if it has one.
         index: The weight's position, if a rule asks for it.
         slots: The slots that belong to the rules.
         optional: Whether a gradient of zeros stands for none.
@@ -47,7 +48,7 @@ class Traits:
 
     form: Form
     dtype: str
-    decays: bool
+    decay: str | None
     index: int | None
     slots: tuple[str, ...]
     optional: bool = False
@@ -79,6 +80,7 @@ class Job:
         linear: It is a multiple of the gradient.
         late: The slots to store after the weight.
         due: Says from the scalars whether the job runs in this step.
+        finish: Maps all that the job has written, in one list, to the final values.
         sink: Takes the results of a job that writes nothing, with their weights' positions. Such
             a job gets dense gradients.
     """
@@ -90,6 +92,7 @@ class Job:
     linear: bool = False
     late: tuple[str, ...] = ()
     due: Callable[[Values], Tensor] | None = None
+    finish: Callable[[list[Tensor]], list[Tensor]] | None = None
     sink: Callable[[Sequence[int], Sequence[Values]], None] | None = None
 
 

@@ -11,6 +11,16 @@ from keras_ssm.backends.base.arrays import Arrays, Result
 from keras_ssm.backends.base.types import Shape, Tensor
 
 
+def _q(x: Tensor) -> Tensor:
+    return jnp.linalg.qr(x)[0]
+
+
+@jax.jit
+@jax.custom_batching.sequential_vmap
+def _q_in_turn(stack: Tensor) -> Tensor:
+    return jax.lax.map(_q, stack)
+
+
 class JaxArrays(Arrays):
     sqrt = staticmethod(jnp.sqrt)
     expm1 = staticmethod(jnp.expm1)
@@ -47,17 +57,12 @@ class JaxArrays(Arrays):
         a, b = a.mT if transpose_a else a, b.mT if transpose_b else b
         return jnp.matmul(a, b, precision="highest")
 
-    def qr(self, x: Tensor) -> Tensor:
-        def one(matrix: Tensor) -> Tensor:
-            return jnp.linalg.qr(matrix)[0]
-
-        if jax.default_backend() != "cpu":
-            return one(x)
-        # jaxlib hands a stack's matrices to the pool of threads that runs the devices, and waits.
-        # With as many devices as cores, no thread is left to take them.
-        return jax.custom_batching.sequential_vmap(lambda x: jax.lax.map(one, x))(
-            x.reshape(-1, *x.shape[-2:])
-        ).reshape(x.shape)
+    def qr(self, stacks: list[Tensor]) -> list[Tensor]:
+        if jax.default_backend() == "cpu" and jax.local_device_count() > 1:
+            # jaxlib hands a stack's matrices to the threads that also run the devices, and waits.
+            # With as many devices as cores, no thread is left to take them.
+            return [_q_in_turn(x.reshape(-1, *x.shape[-2:])).reshape(x.shape) for x in stacks]
+        return list(map(_q, stacks))
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

@@ -1,6 +1,6 @@
 """Array operations on TensorFlow."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -13,6 +13,19 @@ from keras_ssm.backends.base.types import Shape, Tensor, Variable
 def native(variable: Variable) -> Variable:
     """Return the `tf.Variable` behind a Keras variable, and anything else as it is."""
     return variable.value if isinstance(variable, keras.Variable) else variable
+
+
+def _pools(stacks: Sequence[Tensor]) -> list[list[int]]:
+    """Pool stacks of matrices, the largest first, while padding at most triples their work."""
+    pools, largest, spare = list[list[int]](), (None, 0), 0
+    for i, x in sorted(enumerate(stacks), key=lambda x: (x[1].dtype.name, -x[1].shape[1])):
+        count, size, _ = x.shape
+        spare += count * (3 * size**3 - largest[1] ** 3)
+        if spare < 0 or x.dtype is not largest[0]:
+            largest, spare = (x.dtype, size), 2 * count * size**3
+            pools.append([])
+        pools[-1].append(i)
+    return pools
 
 
 class TensorFlowArrays(Arrays):
@@ -51,8 +64,17 @@ class TensorFlowArrays(Arrays):
     ) -> Tensor:
         return tf.matmul(a, b, transpose_a, transpose_b)
 
-    def qr(self, x: Tensor) -> Tensor:
-        return tf.linalg.qr(x)[0]
+    def qr(self, stacks: list[Tensor]) -> list[Tensor]:
+        # XLA compiles a long loop for each QR, so matrices are padded to share a few. Rows and
+        # columns of zeros after a matrix do not change its part of Q.
+        flat, found = [tf.reshape(x, (-1, *x.shape[-2:])) for x in stacks], list(stacks)
+        for pool in _pools(flat):
+            size = flat[pool[0]].shape[1]
+            padded = [tf.pad(flat[i], [(0, 0), *[(0, size - flat[i].shape[1])] * 2]) for i in pool]
+            parts = tf.split(tf.linalg.qr(tf.concat(padded, 0))[0], [x.shape[0] for x in padded])
+            for i, q in zip(pool, parts, strict=True):
+                found[i] = tf.reshape(tf.slice(q, (0, 0, 0), flat[i].shape), stacks[i].shape)
+        return found
 
     def cond(
         self, condition: Tensor, then: Callable[[], Result], otherwise: Callable[[], Result]

@@ -81,8 +81,9 @@ class TensorFlowRunner(Runner):
         return kind(members, traits, {name: native(x) for name, x in sources.items()})
 
     def map(self, job: Job, batches: Sequence[Batch], scalars: Values) -> list[Values]:
-        # XLA gains by fusing element-wise work. Sums stay out of it, so that padding changes no
-        # bit, and so do sparse rows, because it would compile again for each number of them.
+        # XLA gains by fusing element-wise work. Our matrix rules run as fast without it, start
+        # sooner, and leave no code behind. Sums stay out, so that padding changes no bit, and so do
+        # sparse rows, because XLA would compile again for each number of them.
         dense = [batch for batch in batches if not isinstance(batch, SomeRows)]
         if not (dense and self.xla and not self.stackable and (job.writes or job.sink)):
             return super().map(job, batches, scalars)

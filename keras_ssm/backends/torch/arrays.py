@@ -97,8 +97,8 @@ class TorchArrays(Arrays):
     ) -> Tensor:
         return (a.mT if transpose_a else a) @ (b.mT if transpose_b else b)
 
-    def qr(self, x: Tensor) -> Tensor:
-        return torch.linalg.qr(x)[0]
+    def qr(self, stacks: list[Tensor]) -> list[Tensor]:
+        return [torch.linalg.qr(x)[0] for x in stacks]
 
     def product(self, x: Tensor, y: Tensor, overwrite: bool = False) -> Tensor:
         return x.mul_(y) if overwrite else x * y

@@ -70,11 +70,29 @@ class Single(Batch):
             for name in rows if job.writes else ():
                 tensors[name][index] = rows[name]
             return found
-        if flat and job.writes and weight.numel() > PIECE and all(map(_splits, tensors.values())):
+        if job.linear and flat and self._scaled(function, [weight], [gradient]):
+            return {}
+        if flat and job.writes and weight.numel() > PIECE and all(map(_on_host, tensors.values())):
             for parts in zip(*(x.view(-1).split(PIECE) for x in tensors.values()), strict=True):
                 self._call(job, function, dict(zip(tensors, parts, strict=True)), flat)
             return {}
         return self._call(job, function, tensors, flat)
+
+    def read(self, name: str) -> Tensor:
+        return self.arrays.whole(super().read(name))
+
+    def write(self, name: str, value: Tensor) -> None:
+        store([raw(self.sources[name])], [value])
+
+    def _scaled(
+        self, function: Function, weights: Sequence[Tensor], grads: Sequence[Tensor]
+    ) -> bool:
+        """Take a linear step in one pass with no copy, and return whether that was possible."""
+        # A device other than the CPU would launch a kernel for each weight.
+        if possible := _on_host(grads[0]) and weights[0].dtype is grads[0].dtype:
+            factor = function(self.traits, {GRADIENT: grads[0].new_ones(())})[CHANGE]
+            torch._foreach_addcmul_(weights, grads, [factor] * len(grads), -1)
+        return possible
 
     def _call(self, job: Job, function: Function, tensors: Values, flat: bool) -> Values:
         values = {
@@ -95,7 +113,7 @@ class Single(Batch):
 
 
 @dataclasses.dataclass(eq=False)
-class Group(Batch):
+class Group(Single):
     """Small weights, end to end or in a stack, so that one operation serves them all.
 
     Their slots are views of the tensors in `sources`. The weights and gradients belong to the user,
@@ -107,7 +125,6 @@ class Group(Batch):
         grads: Their gradients in this step.
     """
 
-    arrays = Stateless.arrays
     views: Values = dataclasses.field(default_factory=dict)
     weights: Sequence[Tensor] = ()
     grads: Sequence[Tensor] = ()
@@ -132,10 +149,7 @@ class Group(Batch):
         return cls([x.members[0] for x in singles], traits, flats, stacked, views, tensors[WEIGHT])
 
     def apply(self, job: Job, function: Function) -> Values:
-        if job.linear and self.weights[0].is_cpu and self.weights[0].dtype is self.grads[0].dtype:
-            # One pass and no copy. A device other than the CPU would launch a kernel for each.
-            factor = function(self.traits, {GRADIENT: self.grads[0].new_ones(())})[CHANGE]
-            torch._foreach_addcmul_(self.weights, self.grads, [factor] * len(self.grads), -1)
+        if job.linear and self._scaled(function, self.weights, self.grads):
             return {}
         for name, tensors in ((WEIGHT, self.weights), (GRADIENT, self.grads)):
             if name in job.reads:
@@ -162,6 +176,6 @@ def _views(flat: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
     return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
 
 
-def _splits(x: Tensor) -> bool:
+def _on_host(x: Tensor) -> bool:
     """Whether `x` is a plain CPU array that no compiler is tracing."""
     return is_plain(x) and x.is_cpu and x.is_contiguous() and not torch.compiler.is_compiling()

@@ -90,7 +90,7 @@ class TorchRunner(Runner):
                 4 if self.joinable else 2
             )
             if small and (self.joinable or self.stackable):
-                kind = traits.decays if self.joinable else traits
+                kind = traits.decay if self.joinable else traits
                 kinds[weight.device, weight.dtype, kind].append(batch)
         limits = {key: piece(raw(singles[0].sources[WEIGHT])) for key, singles in kinds.items()}
         found = [run for key, x in kinds.items() for run in runs(x, limits[key]) if len(run) > 1]

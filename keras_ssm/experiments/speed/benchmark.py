@@ -9,7 +9,7 @@ import keras
 
 from keras_ssm import checks
 from keras_ssm.experiments import records, report
-from keras_ssm.experiments.speed import fits, steppers, updates
+from keras_ssm.experiments.speed import fits, steppers, timing, updates
 from keras_ssm.experiments.speed.entries import ENTRIES, OURS
 from keras_ssm.experiments.speed.sizes import TABLES
 
@@ -30,7 +30,8 @@ def run(sizes: Sequence[str], names: Sequence[str], rounds: int, others: bool, o
             rows.append(row)
             report.write_csv(out / "speed.csv", rows)
     software = ", ".join(f"{name} {version}" for name, version in records.versions().items())
-    machine = f"{steppers.device()} on {platform.machine()} with {os.cpu_count()} cores"
+    cores = "1 core, in processor time" if timing.PINNED else f"{os.cpu_count()} cores"
+    machine = f"{steppers.device()} on {platform.machine()} with {cores}"
     return f"{machine}; {software}\n\n{report.table(list(map(_for_reading, rows)))}"
 
 

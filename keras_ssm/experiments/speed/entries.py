@@ -44,6 +44,8 @@ ENTRIES = {
     "ssm": Entry(("SSM", {}), *_MOMENTUM_PEERS),
     "ssm-clipped": Entry(("SSM", {}), ("SGD", _CLIPPED), *_MOMENTUM_PEERS[1:]),
     "eigenssm": Entry(("EigenSSM", {}), *_ADAM_PEERS, period=REFRESHED_EVERY),
+    "soap": Entry(("SOAP", {}), *_ADAM_PEERS, period=REFRESHED_EVERY),
+    "muon": Entry(("Muon", {}), *_ADAM_PEERS),
     "ssm-lazy": Entry(("SSM", {"lazy": True}), *_ADAM_PEERS),
     "adam-lazy": Entry(("Adam", {"lazy": True}), *_ADAM_PEERS),
     "ssm-gradient": Entry(("SSM", {"curvature": "gradient"}), *_ADAM_PEERS),
@@ -52,7 +54,7 @@ ENTRIES = {
     "nag": Entry(("NAG", {}), ("SGD", _NESTEROV), ("sgd", _NESTEROV), ("SGD", _NESTEROV)),
     **{
         name.lower(): Entry((name, {}), (name, {}), (name.lower(), {}), (name, {}))
-        for name in ("SGD", "Adagrad", "RMSprop", "Adadelta", "Adam")
+        for name in ("SGD", "Adagrad", "RMSprop", "Adadelta", "Adam", "AdamW")
     },
     "nadam": Entry(("NAdam", {}), ("Nadam", {}), ("nadam", {}), ("NAdam", {})),
 }

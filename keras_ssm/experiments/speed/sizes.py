@@ -48,12 +48,18 @@ def _vision_transformer(width: int = 192, blocks: int = 4) -> keras.Model:
     return keras.Model(images, layers.Dense(CLASSES)(layers.GlobalAveragePooling1D()(x)))
 
 
-# Each takes an `IMAGE` and gives the logits of `CLASSES`.
+def _perceptron() -> keras.Model:
+    hidden = [layers.Dense(128, "relu") for _ in range(2)]
+    return keras.Sequential([keras.Input((784,)), *hidden, layers.Dense(CLASSES)])
+
+
+# Each gives the logits of `CLASSES`.
 MODELS: dict[str, Callable[[], keras.Model]] = {
     "resnet20": models.resnet,
     "mobilenet": _application(keras.applications.MobileNet),
     "densenet121": _application(keras.applications.DenseNet121),
     "transformer": _vision_transformer,
+    "perceptron": _perceptron,
 }
 # The width and the number of blocks of a transformer's weights.
 STACKS = {"25m": (512, 8), "250m": (1024, 20), "1000-variables": (64, 125)}

@@ -1,6 +1,7 @@
 """Taking turns at the clock, and the rows that report it."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -11,6 +12,9 @@ import numpy as np
 from keras_ssm.experiments.speed.entries import OURS
 
 _DETAILS = ("ns_per_weight", "state_bytes_per_weight", "peak_extra_mb", "bandwidth_share")
+# On a single core, processor time equals the time on the wall, less that of other processes.
+PINNED = hasattr(os, "sched_getaffinity") and len(os.sched_getaffinity(0)) == 1
+clock = time.process_time if PINNED else time.perf_counter
 
 
 def interleave(turns: Mapping[str, Callable[[], float]], rounds: int) -> dict[str, np.ndarray]:
@@ -29,9 +33,9 @@ def ratio(ours: np.ndarray, theirs: np.ndarray) -> dict[str, float]:
 
 
 def seconds(action: Callable[[], Any]) -> float:
-    start = time.perf_counter()
+    start = clock()
     action()
-    return time.perf_counter() - start
+    return clock() - start
 
 
 def typical(steps: Sequence[float], period: int) -> float:
