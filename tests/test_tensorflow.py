@@ -1,6 +1,7 @@
 """When the update uses XLA on TensorFlow, and what it leaves behind."""
 
 import gc
+import re
 import weakref
 
 import keras
@@ -21,6 +22,7 @@ from support import (
     regression,
     snapshot,
     trained,
+    variables_of,
     weights_of,
 )
 
@@ -68,7 +70,14 @@ def test_late_models_of_any_shapes_share_one_function_and_get_the_same_bits(name
 
 
 def test_matrix_rules_leave_no_compiled_code_behind():
-    assert not xla_functions(network(make("EigenSSM")))
+    import tensorflow as tf
+
+    optimizer, (start, (grads,)) = make("EigenSSM"), draw(1)
+    optimizer.build(variables_of(start))
+    graph = str(tf.function(optimizer.apply).get_concrete_function(grads).graph.as_graph_def())
+    assert "_XlaMustCompile" not in graph
+    # oneDNN keeps code for every other kind of product.
+    assert set(re.findall(r'op: "(\w*MatMul\w*)"', graph)) == {"BatchMatMulV3"}
 
 
 @pytest.mark.parametrize("jit", [False, True])

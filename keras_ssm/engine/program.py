@@ -45,12 +45,14 @@ class Plan:
     """The formula with the scalars of one update, for weights of one dtype."""
 
     def __init__(self, constants: Constants, scalars: Values, dtype: str) -> None:
-        def cast(x: Tensor) -> Tensor:
-            return arrays.cast(x, dtype) if keras.backend.is_float_dtype(x.dtype) else x
-
         self.constants, promises = constants, constants.formula.promises
         known = dict.fromkeys(constants.scheduled, math.nan) | scalars.get(KNOWN, {})
         values = {k: arrays.cast(scalars[k], dtype) for k in (RATE, COUNT, *constants.formula.live)}
+        shared = {
+            name.removeprefix(SHARED): arrays.cast(x, dtype) if "float" in str(x.dtype) else x
+            for name, x in scalars.items()
+            if name.startswith(SHARED)
+        }
         self.formula = constants.formula.bind(values)
         self.common = Step(
             values[RATE],
@@ -58,7 +60,7 @@ class Plan:
             known=known,
             number=number(scalars),
             overwrite=promises.built_in and promises.elementwise and not constants.lazy,
-            shared={k[len(SHARED) :]: cast(x) for k, x in scalars.items() if k.startswith(SHARED)},
+            shared=shared,
         )
         self._scalars, self._dtype = scalars, dtype
 
@@ -164,7 +166,8 @@ def advance(
     sums = {name: arrays.cast(x, dtype) for name, x in sums.items()}
     shared, new = plan.formula.advance(model, sums, plan.common)
     tensors = {
-        SHARED + k: arrays.cast(x, dtype) if type(x) is float else x for k, x in shared.items()
+        SHARED + k: arrays.cast(x, dtype) if isinstance(x, (int, float)) else x
+        for k, x in shared.items()
     }
     return {**scalars, **tensors}, new
 

@@ -76,7 +76,7 @@ class Formula:
             stackable=built_in and not (elementwise or self.switch),
         )
 
-    @functools.cached_property
+    @property
     def guard(self) -> Guard | None:
         """What bounds SSM's step. That takes a step which is a sum of past ηg."""
         plain = isinstance(self.first, Velocity) and isinstance(self.second, One)
@@ -117,7 +117,8 @@ class Formula:
     def advance(self, model: State, sums: State, step: Step) -> tuple[State, State]:
         """Return the scalars that all weights share, and the new model slots."""
         sums = collections.defaultdict(lambda: arrays.cast(0.0, keras.ops.dtype(step.rate)), sums)
-        shared, new = dict[str, Tensor](), dict[str, Tensor]()
+        shared: State = {}
+        new: State = {}
         for rule in self._summing:
             scalars, slots = rule.advance(model, sums, step)
             shared, new = {**shared, **scalars}, {**new, **slots}

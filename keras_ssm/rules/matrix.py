@@ -55,7 +55,8 @@ class _Stack:
     @classmethod
     def of(cls, form: Form, block: int) -> Self:
         rows, columns = matrix_shape(form.shape)
-        count, height, sides = 1, rows, dict[str, Shape]()
+        count, height = 1, rows
+        sides: dict[str, Shape] = {}
         # Keras projects onto a constraint entry by entry, which would bend a rotated step.
         if form.kernel and not form.constraint and rows * columns and block > 1:
             # A large weight's blocks are so low that its state is at most 6 times its size.

@@ -112,7 +112,7 @@ def test_accumulation_keeps_a_gradient_that_the_last_micro_batch_lacks(name):
 def test_constraints(name):
     (start,), gradients = draw(4, [(9,)])
     optimizer, (variable,), oracle = make(name), variables_of([start]), reference(name, start)
-    variable.constraint = keras.constraints.NonNeg()
+    variable.constraint = type("Unhashable", (keras.constraints.NonNeg,), {"__hash__": None})()
     for step in gradients:
         optimizer.apply(tensors(step), [variable])
         oracle.weight = np.maximum(oracle.step(step[0], rate_of(name)), 0)

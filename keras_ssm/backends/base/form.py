@@ -35,7 +35,7 @@ class Form:
     table: bool = False
     depthwise: bool = False
     penalty: float = 0.0
-    constraint: Callable[[Any], Any] | None = None
+    constraint: Callable[[Any], Any] | None = dataclasses.field(default=None, hash=False)
     path: str = dataclasses.field(default="", compare=False)
 
     @classmethod

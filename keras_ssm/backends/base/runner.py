@@ -13,6 +13,7 @@ from keras_ssm.backends.base.batch import Batch
 from keras_ssm.backends.base.types import (
     GRADIENT,
     WEIGHT,
+    Function,
     Job,
     Program,
     Tensor,
@@ -52,36 +53,39 @@ class Runner(abc.ABC):
         self, program: Program, grads: Gradients, scalars: Values, model: Values
     ) -> tuple[Values, Values]:
         """Run the three stages. Return the jobs' scalars and the model's new slots."""
-
-        def do(job: Job) -> list[tuple[Batch, Values]]:
-            covered = grads if GRADIENT in job.reads else dict.fromkeys(self.trained)
-            covered = self.densified(covered) if job.sink else covered
-            batches = [x for x in self.batches(job, covered, program.optional) if x.needs(job)]
-            results = self.map(job, batches, scalars)
-            if job.finish:
-                cells = [(x, name) for x in batches for name in job.writes if name in x.sources]
-                values = job.finish([batch.read(name) for batch, name in cells])
-                for (batch, name), value in zip(cells, values, strict=True):
-                    batch.write(name, value)
-            if job.sink:
-                job.sink([i for batch in batches for i in batch.members], results)
-            return list(zip(batches, results, strict=True))
-
         terms = collections.defaultdict(list)
-        for batch, found in do(program.terms) if program.terms else ():
-            for name, x in found.items():
-                terms[name].append(self.arrays.sum(x) if batch.stacked else x)
+        if job := program.terms:
+            for batch, found in self._do(job, grads, program.optional, scalars):
+                for name, x in found.items():
+                    terms[name].append(self.arrays.sum(x) if batch.stacked else x)
         new: Values = {}
         if program.advance:
             sums = {name: self.arrays.total(parts) for name, parts in terms.items()}
             scalars, new = program.advance(model, sums, scalars)
         for job in program.jobs:
+            do = functools.partial(self._do, job, grads, program.optional, scalars)
             if job.due:
                 written, read = self._named(job.writes), self._named((WEIGHT, *job.reads))
-                self.when(job.due(scalars), functools.partial(do, job), written, read)
+                self.when(job.due(scalars), do, written, read)
             else:
-                do(job)
+                do()
         return scalars, new
+
+    def _do(
+        self, job: Job, grads: Gradients, optional: frozenset[int], scalars: Values
+    ) -> Iterable[tuple[Batch, Values]]:
+        covered = grads if GRADIENT in job.reads else dict.fromkeys(self.trained)
+        covered = self.densified(covered) if job.sink else covered
+        batches = [batch for batch in self.batches(job, covered, optional) if batch.needs(job)]
+        results = self.map(job, batches, scalars)
+        if job.finish:
+            cells = [(x, name) for x in batches for name in job.writes if name in x.sources]
+            values = job.finish([batch.read(name) for batch, name in cells])
+            for (batch, name), value in zip(cells, values, strict=True):
+                batch.write(name, value)
+        if job.sink:
+            job.sink([i for batch in batches for i in batch.members], results)
+        return zip(batches, results, strict=True)
 
     def _named(self, names: Sequence[str]) -> Iterator[Variable]:
         for unit in self.units:
@@ -109,17 +113,17 @@ class Runner(abc.ABC):
 
     def map(self, job: Job, batches: Sequence[Batch], scalars: Values) -> list[Values]:
         """Apply a job to each batch."""
-        function = job.bind(scalars)
-        counts = collections.Counter(batch.traits for batch in batches)
-        traced = functools.cache(lambda traits: self.traced(functools.partial(function, traits)))
+        function, results = job.bind(scalars), []
+        repeated = collections.Counter(batch.traits for batch in batches if not self.arrays.eager)
+        shared = {x: self.traced(function, x) for x, count in repeated.items() if count > 1}
+        for batch in batches:
+            results.append(
+                batch.apply(job, shared.get(batch.traits, function) if shared else function)
+            )
+        return results
 
-        def shared(traits: Traits, values: Values) -> Values:
-            return traced(traits)(values) if counts[traits] > 1 else function(traits, values)
-
-        return [batch.apply(job, shared) for batch in batches]
-
-    def traced(self, function: Callable[[Values], Values]) -> Callable[[Values], Values]:
-        """Return a pure function that is traced only once for values of the same shapes."""
+    def traced(self, function: Function, traits: Traits) -> Function:
+        """Return `function` as one that is traced only once for weights with these traits."""
         return function
 
     def when(

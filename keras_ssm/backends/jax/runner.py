@@ -60,10 +60,10 @@ class JaxRunner(Runner):
         limit = PIECE if jax.default_backend() == "cpu" else DEVICE_PIECE
         return [_stacked(run) for batches in alike.values() for run in runs(batches, limit)]
 
-    def traced(self, function: Callable[[Values], Values]) -> Callable[[Values], Values]:
-        compiled = jax.jit(function)
+    def traced(self, function: Function, traits: Traits) -> Function:
+        compiled = jax.jit(functools.partial(function, traits))
         # An eager step would compile it anew each time.
-        return lambda x: (compiled if _traces(x.values()) else function)(x)
+        return lambda _, x: compiled(x) if _traces(x.values()) else function(traits, x)
 
     def when(
         self,

@@ -62,7 +62,10 @@ class TensorFlowArrays(Arrays):
     def matmul(
         self, a: Tensor, b: Tensor, transpose_a: bool = False, transpose_b: bool = False
     ) -> Tensor:
-        return tf.matmul(a, b, transpose_a, transpose_b)
+        # For `tf.matmul`, oneDNN would keep generated code for each set of shapes.
+        return tf.raw_ops.BatchMatMulV3(
+            x=a, y=b, Tout=a.dtype, adj_x=transpose_a, adj_y=transpose_b
+        )
 
     def qr(self, stacks: list[Tensor]) -> list[Tensor]:
         # XLA compiles a long loop for each QR, so matrices are padded to share a few. Rows and

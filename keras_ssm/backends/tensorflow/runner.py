@@ -11,6 +11,7 @@ from keras_ssm.backends.base.runner import Gradients, Method, Runner
 from keras_ssm.backends.base.types import (
     GRADIENT,
     WEIGHT,
+    Function,
     Job,
     Program,
     Tensor,
@@ -96,10 +97,11 @@ class TensorFlowRunner(Runner):
             results |= zip(fused, xla.run(super().map, job, fused, scalars), strict=True)
         return [results[batch] for batch in batches]
 
-    def traced(self, function: Callable[[Values], Values]) -> Callable[[Values], Values]:
+    def traced(self, function: Function, traits: Traits) -> Function:
         if tf.executing_eagerly():
             return function
-        return tf.function(lambda values: function(values), autograph=False)
+        graph = tf.function(lambda values: function(traits, values), autograph=False)
+        return lambda _, values: graph.get_concrete_function(values)(values)
 
     def when(
         self,

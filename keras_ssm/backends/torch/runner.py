@@ -64,17 +64,19 @@ class TorchRunner(Runner):
             for g, new in zip(grads, results, strict=True)
         ]
 
+    @torch.no_grad()
     def run(
         self, program: Program, grads: Gradients, scalars: Values, model: Values
     ) -> tuple[Values, Values]:
-        with torch.no_grad(), torch.autocast(raw(self.units[0].weight).device.type, enabled=False):
+        with torch.autocast(raw(self.units[0].weight).device.type, enabled=False):
             return super().run(program, grads, scalars, model)
 
     def single(self, members: list[int], traits: Traits, sources: Values) -> Batch:
         return (Stateless if internals.is_stateless() else Single)(members, traits, sources)
 
     def batches(self, job: Job, grads: Gradients, optional: frozenset[int]) -> list[Batch]:
-        left, groups = dict(grads), list[Batch]()
+        left = dict(grads)
+        groups: list[Batch] = []
         odd = optional | {i for i, x in grads.items() if x is not None and not is_plain(x)}
         for group in self._groups if _is_direct() else ():
             if odd.isdisjoint(group.members) and all(map(left.__contains__, group.members)):
@@ -102,10 +104,6 @@ class TorchRunner(Runner):
 
         places = [scratch(raw(x.sources[WEIGHT]).device, x.traits.dtype) for x, *_ in found]
         return [Group.of(*pair, not self.joinable) for pair in zip(found, places, strict=True)]
-
-    def map(self, job: Job, batches: Sequence[Batch], scalars: Values) -> list[Values]:
-        function = job.bind(scalars)
-        return [batch.apply(job, function) for batch in batches]
 
     def assign(self, variables: Sequence[Variable], values: Sequence[Tensor]) -> None:
         if internals.is_stateless():

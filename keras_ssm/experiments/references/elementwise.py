@@ -1,4 +1,4 @@
-"""SSM and the classic optimizers, written from the textbook forms."""
+"""SSM, Muon, SOAP and the classic optimizers, written from the textbook forms."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -97,6 +97,45 @@ class Reference:
         self.b = self.b + (1 - s["beta_2"]) * (g**2 - self.b)
         self.root = np.sqrt(self.b / (1 - s["beta_2"] ** self.t)) + s["epsilon"]
         return rate * self.a / (1 - s["beta_1"] ** self.t) / self.root
+
+    adamw = adam
+
+    def muon(self, g: Array, rate: float, s: Settings) -> Array:
+        """Take a convolution or a dense kernel through its singular values."""
+        if g.ndim < 2:
+            betas = {"beta_1": s["adam_beta_1"], "beta_2": s["adam_beta_2"]}
+            return s["adam_lr_ratio"] * self.adam(g, rate, {**s, **betas})
+        beta = s["momentum"]
+        self.a = self.a + (1 - beta) * (g - self.a)
+        ahead = beta * self.a / (1 - beta ** (self.t + 1)) + (1 - beta) * g / (1 - beta**self.t)
+        matrix = (ahead if s["nesterov"] else self.a).reshape(-1, g.shape[-1])
+        left, x, right = np.linalg.svd(matrix / np.linalg.norm(matrix), full_matrices=False)
+        for _ in range(s["ns_steps"]):
+            x = s["muon_a"] * x + s["muon_b"] * x**3 + s["muon_c"] * x**5
+        return rate * s["rms_rate"] * max(matrix.shape) ** 0.5 * (left * x @ right).reshape(g.shape)
+
+    def soap(self, g: Array, rate: float, s: Settings) -> Array:
+        """Take a weight whose sides each fit in one block."""
+        if g.ndim < 2:
+            return self.adam(g, rate, s)
+        rows = min(np.cumprod(g.shape[:-1]), key=lambda rows: max(rows, g.size // rows))
+        g, t = g.reshape(rows, -1), self.t
+        if t == 1:
+            self.a = self.b = 0 * g
+            self.bases, self.covariances = ([k * np.eye(n) for n in g.shape] for k in (1, 0))
+        left, right = self.bases
+        self.a = self.a + (1 - s["beta_1"]) * (g - self.a)
+        self.b = self.b + (1 - s["beta_2"]) * ((left.T @ g @ right) ** 2 - self.b)
+        root = np.sqrt(self.b / (1 - s["beta_2"] ** t)) + s["epsilon"]
+        change = left @ (left.T @ self.a @ right / root) @ right.T / (1 - s["beta_1"] ** t)
+        phase = 987 * t % 1597
+        for i, x in enumerate((g @ right, g.T @ left) if phase < 400 else ()):
+            c, scales = self.covariances[i], self.b.sum(i)
+            c += 0.1 * (x / (scales / scales.mean() + 1e-3) @ x.T - c)
+            if t < 20 or phase < 80:
+                shifted = c / np.trace(c) + (1e-6 + t**-3) * np.eye(len(c))
+                self.bases[i] = np.linalg.qr(shifted @ self.bases[i])[0]
+        return rate * change.reshape(self.weight.shape)
 
     def nadam(self, g: Array, rate: float, s: Settings) -> Array:
         self.adam(g, rate, s)

@@ -25,6 +25,7 @@ CASES = (
     "ssm:threshold=2,curvature=gradient",
     "ssm:threshold=0.25,curvature=secant",
     *("sgd", "momentum", "nag", "adagrad", "rmsprop", "adadelta", "adam", "nadam"),
+    *("adamw:weight_decay=5", "muon:weight_decay=5,adam_weight_decay=1", "soap"),
     "eigenssm:block=8",
 )
 
@@ -69,7 +70,9 @@ def expected(optimizer: keras.Optimizer, given: list[np.ndarray]) -> list[np.nda
     references = [make(config, np.zeros(x)) for x in SHAPES]
     for step in zip(*given, strict=True):
         for reference, gradient in zip(references, step, strict=True):
-            reference.step(gradient, config["learning_rate"], others=step)
+            adam = kind == "Muon" and gradient.ndim < 2
+            decay = config["adam_weight_decay" if adam else "weight_decay"] or 0.0
+            reference.step(gradient, config["learning_rate"], decay, others=step)
     return [reference.weight for reference in references]
 
 
