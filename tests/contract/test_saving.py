@@ -126,7 +126,8 @@ def test_golden_files_open_whole(path):
     for model in models:
         fit(model, 1)
         if (folder.name, name) != ("format-2", "SSM-auto"):  # It goes on under today's "auto".
-            assert_close(earlier_state(model), arrays(folder / f"{name}-continued.npz"), 1e-4)
+            found = state(model) if folder.name == "format-4" else earlier_state(model)
+            assert_close(found, arrays(folder / f"{name}-continued.npz"), 1e-4)
 
 
 @pytest.mark.skipif(KERAS < (3, 15), reason="the file is of a later Keras")
