@@ -56,6 +56,11 @@ class Batch:
         self.sources[name].assign(self.arrays.cast(value, self.sources[name].dtype))
 
     @property
+    def is_vector(self) -> bool:
+        """Whether this is a whole weight with one axis, which surely has a gradient."""
+        return len(self.traits.form.shape) == 1 and not self.traits.optional
+
+    @property
     def gradient(self) -> Tensor:
         return self.sources.get(GRADIENT)
 

@@ -8,11 +8,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, ClassVar, TypeVar
 
+import keras
+
 from keras_ssm.backends.base.arrays import Arrays
 from keras_ssm.backends.base.batch import Batch
 from keras_ssm.backends.base.types import (
     GRADIENT,
     WEIGHT,
+    Form,
     Function,
     Job,
     Program,
@@ -93,7 +96,18 @@ class Runner(abc.ABC):
 
     def batches(self, job: Job, grads: Gradients, optional: frozenset[int]) -> list[Batch]:
         """Return the weights that `grads` names, in the form in which `job` runs best."""
-        return self.singles(grads, optional)
+        singles = self.singles(grads, optional)
+        if job.writes or not job.flat or self.arrays.eager:
+            return singles
+        # Each sum is a kernel of its own, so the vectors become one.
+        vectors = [x for x in singles if x.is_vector and x.traits.dtype == "float32"]
+        if len(vectors) < 2:
+            return singles
+        names = vectors[0].sources.keys() & job.reads
+        joined = {k: keras.ops.concatenate([x.read(k) for x in vectors]) for k in sorted(names)}
+        traits = dataclasses.replace(vectors[0].traits, form=Form(tuple(joined[GRADIENT].shape)))
+        taken = set(vectors)
+        return [*(x for x in singles if x not in taken), self.single([], traits, joined)]
 
     def singles(self, grads: Gradients, optional: frozenset[int] = frozenset()) -> list[Batch]:
         """Return one batch for each weight that `grads` names."""

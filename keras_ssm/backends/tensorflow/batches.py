@@ -47,6 +47,8 @@ class Single(Batch):
 class SomeRows(Single):
     """The rows of one weight that its sparse gradient names."""
 
+    is_vector = False
+
     def apply(self, job: Job, function: Function) -> Values:
         rows, weight = self.gradient, self.sources[WEIGHT]
         if job.linear and rows.dtype == weight.dtype:
