@@ -22,7 +22,7 @@ from keras_ssm.optimizers import (
     RMSprop,
 )
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ import keras
 from keras_ssm import checks, rules
 from keras_ssm.engine import Composed
 from keras_ssm.engine.settings import Rate
-from keras_ssm.rules import radius
+from keras_ssm.rules import gain, radius
 from keras_ssm.rules.base import Schedule, register
 
 _KERAS_ORDER = (
@@ -404,7 +404,7 @@ class EigenSSM(_Preset):
     """An optimizer that needs no rate, schedule or step count.
 
     It divides each gradient by its root mean square in the weight's own eigenbasis, keeps the
-    weight near an average of its path, and lets each weight find its rate.
+    weight near an average of its path, and lets the model find its rate.
 
     It is our design and not the SSM paper's. The rotation is after SOAP (Vyas et al. 2024), and the
     average after Schedule-Free (Defazio et al. 2024).
@@ -415,24 +415,28 @@ class EigenSSM(_Preset):
         ```
 
     Args:
-        learning_rate: A ceiling on every weight's rate, in Adam's units. When a schedule or a
-            callback lowers it, all steps shrink in proportion.
+        learning_rate: The most that any entry of a weight moves in one step. When a schedule or
+            a callback lowers it, all steps shrink in proportion. If it is left at its default,
+            `optimizer.learning_rate` reads as the rate in use.
         beta_1: The average's share in the weight, in [0, 1).
         beta_2: The decay of the mean square, in [0, 1).
         epsilon: Added to its root. At least 1e-30.
         block: The most rows or columns that are rotated together. 1 turns the rotation off.
         base_rate: The rate of a vector, or a kernel with 64 inputs, at a gain of 1.
+        shrinkage: The weight decay that kernels get once the run is long. 0 turns it off.
     """
 
     def __init__(
         self,
-        learning_rate: Rate = 0.1,
+        learning_rate: Rate = gain.CEILING,
         beta_1: float = 0.87,
-        beta_2: float = 0.99,
+        beta_2: float = 0.98,
         epsilon: float = 1e-8,
         block: int = 128,
         base_rate: float = 0.008,
+        shrinkage: float = 0.15,
         **kwargs: Any,
     ) -> None:
         second = rules.EigenbasisFirst(beta_2, epsilon, block)
-        super().__init__(learning_rate, rules.SteeredLead(beta_1, base_rate), second, **kwargs)
+        first = rules.SteeredLead(beta_1, base_rate, shrinkage)
+        super().__init__(learning_rate, first, second, **kwargs)

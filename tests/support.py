@@ -40,6 +40,7 @@ FIXED = {
 SWITCHED = FIXED | {"SSM-auto": {"momentum": 0.9, "threshold": "auto", "curvature": "history"}}
 # Steps as large as the others', and blocks so small that a kernel has several.
 EIGEN = {"beta_1": 0.87, "beta_2": 0.99, "epsilon": 1e-8, "block": 4, "base_rate": 0.125}
+EIGEN["shrinkage"] = 0.15
 SETTINGS = CLASSICS | SWITCHED | {"Adam-lazy": ADAM | {"lazy": True}, "EigenSSM": EIGEN}
 every_optimizer = pytest.mark.parametrize("name", SETTINGS)
 # Between them, these use every kind of rule and every path through the engine.
@@ -67,9 +68,30 @@ def make(name, /, learning_rate=None, **changes):
 
 
 def reference(name, weight, **changes):
+    (one,), step = references(name, [weight], **changes)
+
+    def alone(gradient, rate):
+        step([gradient], rate)
+        return one.weight
+
     if name == "EigenSSM":
-        return EigenReference(EIGEN | changes, weight)
-    return Reference(name.split("-")[0], SETTINGS[name] | changes, weight)
+        one.step = alone
+    return one
+
+
+def references(name, weights, **changes):
+    """Return the float64 reference of each weight, and a function that steps them all."""
+    if name == "EigenSSM":
+        whole = EigenReference(EIGEN | changes, weights, constrained="constrained" in changes)
+        return whole.parts, whole.step
+    parts = [Reference(name.split("-")[0], SETTINGS[name] | changes, x) for x in weights]
+
+    def step(gradients, rate, decays=()):
+        given = {i: g for i, g in enumerate(gradients) if g is not None}
+        for i, gradient in given.items():
+            parts[i].step(gradient, rate, decays[i] if decays else 0, list(given.values()))
+
+    return parts, step
 
 
 def draw(steps, shapes=SHAPES, scale=1.0, seed=0):
@@ -160,15 +182,10 @@ def stepper(optimizer, variables, jit=True):
 
 def expected(name, start, gradients, rates=None, decay=None, **changes):
     """Return the float64 reference's weights. `decay` has one weight decay for each weight."""
-    references = [reference(name, weight, **changes) for weight in start]
-    for t, step in enumerate(gradients):
-        rate = rate_of(name) if rates is None else rates[t]
-        for i, (one, gradient) in enumerate(zip(references, step, strict=True)):
-            if gradient is not None:
-                one.step(
-                    gradient, rate, decay[i] if decay else 0, [g for g in step if g is not None]
-                )
-    return [one.weight for one in references]
+    parts, step = references(name, start, **changes)
+    for t, grads in enumerate(gradients):
+        step(grads, rate_of(name) if rates is None else rates[t], decay)
+    return weights_of(parts)
 
 
 def assert_close(actual, desired, tolerance=1e-5):
@@ -216,22 +233,23 @@ def fit(model, epochs=2, batch_size=4, **arguments):
 def fit_by_hand(name, steps=8, batch_size=4, before_step=None, by_layer=False, **changes):
     """Train `network` on `regression` in NumPy, perhaps with an optimizer for each layer."""
     x, y = (array.astype("float64") for array in regression())
-    references = [reference(name, weight, **changes) for weight in network().get_weights()]
+    groups = [slice(2), slice(2, 4)] if by_layer else [slice(4)]
+    optimizers = [references(name, network().get_weights()[x], **changes) for x in groups]
+    parts = [part for found, _ in optimizers for part in found]
     for t in range(steps):
-        rate = before_step(t, references) if before_step else rate_of(name)
+        rate = before_step(t, parts) if before_step else rate_of(name)
         rows = slice(t * batch_size % len(x), t * batch_size % len(x) + batch_size)
-        hidden = np.tanh(x[rows] @ references[0].weight + references[1].weight)
-        error = 2 * (hidden @ references[2].weight + references[3].weight - y[rows]) / y[rows].size
-        inner = error @ references[2].weight.T * (1 - hidden**2)
+        hidden = np.tanh(x[rows] @ parts[0].weight + parts[1].weight)
+        error = 2 * (hidden @ parts[2].weight + parts[3].weight - y[rows]) / y[rows].size
+        inner = error @ parts[2].weight.T * (1 - hidden**2)
         gradients = (x[rows].T @ inner, inner.sum(0), hidden.T @ error, error.sum(0))
-        for i, one in enumerate(references):
-            layer = gradients[:2] if i < 2 else gradients[2:]
-            one.step(gradients[i], rate, others=layer if by_layer else gradients)
-    return references
+        for group, (_, step) in zip(groups, optimizers, strict=True):
+            step(gradients[group], rate)
+    return parts
 
 
-def weights_of(references):
-    return [one.weight for one in references]
+def weights_of(parts):
+    return [one.weight for one in parts]
 
 
 def trained(optimizer, **compile_arguments):

@@ -11,11 +11,11 @@ from PIL import Image
 from support import (
     BACKEND,
     assert_close,
+    assert_same,
     draw,
     drive,
     expected,
     fit,
-    fit_by_hand,
     make,
     multi,
     needs_multi,
@@ -25,11 +25,11 @@ from support import (
     snapshot,
     stepper,
     variables_of,
+    weights_of,
 )
 
-from keras_ssm import SSM, Composed, EigenSSM, SwitchMonitor, rules
+from keras_ssm import SOAP, SSM, Composed, EigenSSM, SwitchMonitor, rules
 from keras_ssm.experiments.references.eigen import EigenReference
-from keras_ssm.rules import gain
 
 
 def run(optimizer, variables, gradients):
@@ -45,33 +45,31 @@ def test_many_refreshes_match_the_reference_for_every_kind_of_weight():
     variables = variables_of(start)
     variables[2] = keras.Variable(start[2], name="embeddings")
     optimizer = EigenSSM(block=5)
-    references = [EigenReference(optimizer.get_config(), x, i == 2) for i, x in enumerate(start)]
+    oracle = EigenReference(optimizer.get_config(), start, tables=[2])
     for grads in gradients:
-        wanted = [one.step(g, 0.1) for one, g in zip(references, grads, strict=True)]
+        oracle.step(grads, 0.1)
+    wanted = weights_of(oracle.parts)
     found = run(optimizer, variables, gradients)
     assert_close(map(np.subtract, found, start), map(np.subtract, wanted, start), 1e-3)
     bases = [[x.shape for k, x in optimizer.slots_of(v).items() if "basis" in k] for v in variables]
     assert bases == [[(2, 5, 5), (4, 4)], [(1, 4, 4)], [], []]
 
 
-@pytest.mark.parametrize("ceiling", [0.1, 0.002])
-def test_gain_matches_the_reference_through_rises_brakes_drops_and_falls(ceiling):
-    (start,), noise = draw(900, [(4,)])
-    # A steady slope, a wall, slopes that take turns, and overshooting in every step.
-    wall, turns = list(-np.geomspace(1, 100, 30)), ([-1] * 40 + [1] * 40) * 4
-    slopes = [1] * 200 + wall + turns + [9, -9] * 175
-    gradients = [[np.float32(slope + 0.3 * g)] for slope, (g,) in zip(slopes, noise, strict=True)]
-    optimizer, levels = EigenSSM(ceiling), []
-    one = EigenReference(optimizer.get_config(), start)
-    for (gradient,) in gradients:
-        one.step(gradient, ceiling)
-        levels.append(one.log_gain)
-    assert one.drops or ceiling < 0.1
-    assert min(levels[500:]) < gain.FLOOR < 0 < max(levels)
-    (variable,) = variables_of([start])
-    assert_close(run(optimizer, [variable], gradients), [one.weight], 1e-3)
-    moved = numpy(optimizer.slots_of(variable)["steering"])[0]
-    assert moved + gain.START == pytest.approx(one.log_gain, abs=1e-3)
+@pytest.mark.parametrize("ceiling", [0.1, pytest.param(0.001, marks=on("jax"))])
+def test_gain_matches_the_reference_as_it_rises_is_held_and_starts_anew(ceiling):
+    start, noise = draw(330, [(4, 1), (3,)])
+    # A steady slope, overshooting in every step, and then other data.
+    slopes = [1] * 120 + [2, -2] * 70 + [-300] * 70
+    gradients = [[x + 0.3 * g for g in grads] for x, grads in zip(slopes, noise, strict=True)]
+    optimizer, variables, levels = EigenSSM(ceiling, block=1), variables_of(start), []
+    oracle = EigenReference(optimizer.get_config(), start)
+    for grads in gradients:
+        oracle.step(grads, ceiling)
+        levels.append(oracle.log_gain)
+    assert oracle.restarts == 1
+    assert levels[0] + 0.5 < levels[200] == levels[260] != levels[-1]
+    assert_close(run(optimizer, variables, gradients), weights_of(oracle.parts), 1e-3)
+    assert numpy(optimizer.model_slots["log_gain"]) == pytest.approx(oracle.log_gain, abs=1e-3)
 
 
 @on("torch")
@@ -91,13 +89,11 @@ def test_bases_become_the_eigenvectors_of_the_gradients():
 @on("torch")
 def test_soap_is_adam_in_the_basis():
     (start,), gradients = draw(9, [(5, 3)])
-    unrotated = Composed(0.125, rules.Mean(), rules.Eigenbasis(0.999, block=1))
-    assert_close(drive(unrotated, [start], gradients), expected("Adam", [start], gradients))
-    optimizer, wanted, mean = Composed(0.1, rules.Mean(), rules.Eigenbasis()), start, 0
-    bases = EigenReference(EigenSSM().get_config(), start)
+    optimizer, wanted, mean = SOAP(0.1), start, 0
+    (bases,) = EigenReference(EigenSSM().get_config(), [start]).parts
     for t, (g,) in enumerate(gradients, 1):
         left, right, mean = bases.left.basis.copy(), bases.right.basis.copy(), 0.9 * mean + 0.1 * g
-        bases.step(g, 0.1)
+        bases.whitened(g, t, 0.99, 1e-8)
         ratio = left.T @ mean @ right / (1 - 0.9**t) / np.sqrt(bases.v / (1 - 0.99**t))
         wanted = wanted - 0.1 * left @ ratio @ right.T
     assert_close(drive(optimizer, [start], gradients), [wanted], 1e-4)
@@ -145,7 +141,7 @@ def test_gradients_of_any_rank_and_size_leave_the_bases_orthogonal(shared, rank,
 
 
 def test_refresh_that_overflows_keeps_the_basis(shared):
-    gradients = [g for (g,) in draw(7, [(6, 4)])[1]]
+    gradients = [g for (g,) in draw(9, [(6, 4)])[1]]  # The tenth step refreshes.
     optimizer, variable = shared(gradients)
     before = numpy(optimizer.slots_of(variable)["input_basis"])
     shared([*gradients, np.full((6, 4), 1e25)])
@@ -164,6 +160,7 @@ def test_refresh_that_overflows_keeps_the_basis(shared):
         (rules.Form((4096, 4096)), 2.07),
         (rules.Form((3, 3, 512, 512)), 2.51),
         (rules.Form((128, 128)), 6.001),
+        (rules.Form((16_000, 16)), 6),
     ],
     ids=str,
 )
@@ -173,23 +170,72 @@ def test_state_for_each_number_of_a_weight_is_bounded(form, most):
     assert 2 < sum(math.prod(x.shape) for x in slots.values()) / math.prod(form.shape) < most
 
 
-def travel(optimizer, steps=600):
-    """Return each step's length down a slope that never ends, where the gain grows fastest."""
-    (variable,) = variables_of([np.zeros(1)])
-    step, path = stepper(optimizer, [variable]), [0.0]
-    for _ in range(steps):
-        step([np.ones(1, "float32")])
-        path.append(numpy(variable).item())
-    return -np.diff(path)
+@on("torch")
+@given(st.integers(129, 20_000), st.integers(1, 300), st.booleans())
+def test_state_of_a_large_weight_is_at_most_six_times_its_size(long, short, transposed):
+    shape = (short, long) if transposed else (long, short)
+    slots = EigenSSM().second.slots_for(rules.Form(shape))
+    size, state = long * short, sum(math.prod(x.shape) for x in slots.values())
+    assert size <= 128**2 or size + state <= 6 * size
 
 
-@on("jax")
-def test_rate_is_a_ceiling_and_the_gain_does_not_undo_a_cut():
-    assert 1e-5 < travel(EigenSSM(2e-5)).max() < 2e-5
-    assert 0.05 < travel(EigenSSM()).max() < 0.1
-    cut = travel(EigenSSM(keras.optimizers.schedules.PiecewiseConstantDecay([49], [0.1, 0.01])))
-    assert cut[50:].max() < 0.2 * cut[49]
-    assert cut[50] == pytest.approx(0.1 * cut[49], rel=0.1)
+@on("torch")
+def test_forms_of_keras_layers():
+    def form(layer, *shape):
+        layer.build((None, *shape))
+        return rules.Form.of(layer.weights[0])
+
+    layers = keras.layers
+    assert form(layers.Conv2D(1, 3), 8, 8, 256).inputs == 3 * 3 * 256
+    assert form(layers.Conv1D(1, 3), 8, 256).inputs == 3 * 256
+    assert form(layers.DepthwiseConv2D(3), 8, 8, 256).inputs == 3 * 3
+    attention = layers.MultiHeadAttention(4, 8)
+    attention.build((None, 5, 48), (None, 5, 48))
+    assert [rules.Form.of(x).inputs for x in attention.weights[::2]] == [48, 48, 48, 32]
+    both = layers.ReversibleEmbedding(50, 8, tie_weights=False)
+    both.build()
+    assert [rules.Form.of(x).table for x in both.weights] == [True, False]
+
+
+@on("torch")
+@pytest.mark.parametrize(("period", "rest"), [(2, None), (4, 0), (5, None)])
+@pytest.mark.filterwarnings("ignore:Gradients do not exist")
+def test_weight_with_a_gradient_in_some_steps_only_is_rotated(period, rest):
+    start, gradients = draw(200, [(4, 3), (3,)])
+    for t, grads in enumerate(gradients):
+        grads[0] = grads[0] if t % period == 0 else None if rest is None else 0 * grads[0]
+    optimizer, variables = EigenSSM(), variables_of(start)
+    run(optimizer, variables, gradients)
+    for side in ("input", "output"):
+        assert abs(numpy(optimizer.slots_of(variables[0])[f"{side}_basis"])).max() < 0.999
+
+
+@on("torch")
+def test_nan_stays_in_its_weight():
+    start, gradients = draw(6)
+    gradients[2][0][0, 0] = np.nan
+    optimizer = EigenSSM()
+    broken, sound = drive(optimizer, start, gradients)
+    assert np.isnan(broken).all()
+    assert np.isfinite([*sound, numpy(optimizer.learning_rate)]).all()
+
+
+@on("torch")
+def test_default_rate_shows_the_rate_in_use_and_configs_and_resumes_keep_the_default(tmp_path):
+    model, log = network(EigenSSM()), keras.callbacks.LearningRateScheduler(lambda _, rate: rate)
+    logged = fit(model, 3, callbacks=[log, SwitchMonitor()]).history
+    assert logged["learning_rate"] == pytest.approx(logged["rate_in_use"])
+    assert len(set(logged["learning_rate"])) == 3
+    assert max(logged["learning_rate"]) < 0.02
+    assert model.optimizer.get_config()["learning_rate"] == 0.1
+    model.save_weights(tmp_path / "x.weights.h5")
+    resumed, whole = network(EigenSSM()), network(EigenSSM())
+    resumed.load_weights(tmp_path / "x.weights.h5")
+    fit(resumed, 1), fit(whole, 4)
+    assert_same(resumed.get_weights(), whole.get_weights())
+    model.optimizer.learning_rate = 0.001
+    fit(model, 1)
+    assert model.optimizer.get_config()["learning_rate"] == 0.001
 
 
 def test_subclass_that_takes_the_step_decays_at_the_steered_rate():
@@ -203,7 +249,7 @@ def test_subclass_that_takes_the_step_decays_at_the_steered_rate():
 
 
 @on("torch")
-@pytest.mark.parametrize("bad", [{"block": 0}, {"block": 2.5}, {"base_rate": 0}, {"beta_1": 1}])
+@pytest.mark.parametrize("bad", [{"block": 0}, {"block": 2.5}, {"base_rate": 0}, {"shrinkage": -1}])
 def test_bad_settings_are_named(bad):
     with pytest.raises(ValueError, match=f"`{next(iter(bad))}` must be"):
         EigenSSM(**bad)
@@ -212,7 +258,7 @@ def test_bad_settings_are_named(bad):
 def test_monitor_shows_each_gain():
     model, monitor = network(make("EigenSSM")), SwitchMonitor()
     history = fit(model, callbacks=[monitor]).history
-    wanted = [math.exp(one.log_gain) for one in fit_by_hand("EigenSSM")]
+    wanted = [math.exp(numpy(model.optimizer.model_slots["log_gain"]))] * 4
     assert list(monitor.reports[-1].gains) == [weight.path for weight in model.weights]
     assert list(monitor.reports[-1].gains.values()) == pytest.approx(wanted, rel=1e-4)
     assert history["median_gain"][-1] == pytest.approx(np.median(wanted), rel=1e-4)

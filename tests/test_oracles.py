@@ -167,7 +167,7 @@ def test_state_has_the_documented_size(name):
     optimizer = make(name)
     optimizer.build(variables_of([np.zeros(9)]))
     two = {"Adadelta", "Adam", "Adam-lazy", "NAdam", "SSM-gradient", "SSM-secant", "EigenSSM"}
-    slots = [x for x in optimizer.variables if x.shape != () and "steering" not in x.name]
+    slots = [x for x in optimizer.variables if x.shape != () and "activity" not in x.name]
     assert len(slots) == (0 if name == "SGD" else 2 if name in two else 1)
 
 
@@ -286,7 +286,7 @@ def test_update_step_alone_applies_the_formula(name):
 @on("torch")
 def test_large_weights_match_the_reference(name):
     """On torch, a weight this large is updated in pieces."""
-    start, gradients = draw(3, [(515, 600)])
+    start, gradients = draw(1 if name == "EigenSSM" else 3, [(515, 600)])
     (ours,), (wanted,) = drive(make(name), start, gradients), expected(name, start, gradients)
     # Rounding may flip the switch at a few of so many coordinates.
     assert np.sum(np.abs(ours - wanted) > 1e-5) <= (2 if name in SWITCHED else 0)

@@ -16,8 +16,7 @@ from keras_ssm.callbacks.report import SwitchReport
 from keras_ssm.compat.hooks import FirstCallback
 from keras_ssm.compat.wrappers import unwrap
 from keras_ssm.engine import Composed
-from keras_ssm.rules import Form, SteeredLead
-from keras_ssm.rules.gain import Steering
+from keras_ssm.rules import Form, SteeredLead, gain
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -36,7 +35,7 @@ class StuckSwitchWarning(UserWarning):
 class SwitchMonitor(FirstCallback):
     """Adds `momentum_dropped`, the share of coordinates that lost their momentum, to the logs.
 
-    For `EigenSSM` it adds `median_gain`, and reports the gain of each weight.
+    For `EigenSSM` it adds `rate_in_use` and `median_gain`, and reports the gain of each weight.
 
     It warns once in a `fit` if the switch is stuck, or the run has diverged. The step does the
     counting only during that `fit`.
@@ -103,6 +102,7 @@ class SwitchMonitor(FirstCallback):
             logs["momentum_dropped"] = report.dropped
         if logs is not None and report.gains:
             logs["median_gain"] = float(np.median(list(report.gains.values())))
+            logs["rate_in_use"] = max(_scalar(x, "rate_in_use") for x in self._steered if x.built)
         kind = RuntimeWarning if diverged else StuckSwitchWarning
         if report.advice and kind not in self._warned:
             self._warned.add(kind)
@@ -126,10 +126,14 @@ class SwitchMonitor(FirstCallback):
         return figure
 
 
+def _scalar(optimizer: Composed, name: str) -> float:
+    return float(storage.read(optimizer.model_slots[name]))
+
+
 def _gains(optimizer: Composed) -> Iterator[tuple[str, float]]:
+    level = _scalar(optimizer, "log_gain")
     for weight in filter(is_trained, optimizer.trained_weights):
-        steering = Steering.of(storage.read(optimizer.slots_of(weight)["steering"]))
-        yield path_of(weight), math.exp(steering.log_gain(Form.of(weight)))
+        yield path_of(weight), math.exp(max(level, gain.TABLE) if Form.of(weight).table else level)
 
 
 def _is_finite(weight: keras.Variable) -> bool:

@@ -38,6 +38,13 @@ class Layout:
     swapped: dict[int, np.ndarray] = dataclasses.field(default_factory=dict)
 
 
+def _initializer(slot: Slot) -> Any:
+    def start(shape: Any, dtype: str) -> Any:
+        return keras.ops.convert_to_tensor(slot.first_value(dtype), dtype)
+
+    return start if slot.start else "zeros"
+
+
 class WithSlots(WithSettings):
     """An optimizer whose slots are those of a formula."""
 
@@ -93,7 +100,7 @@ class WithSlots(WithSettings):
         self._layout = layout = self._lay_out(units, {name: x for x, name in decays.items()})
         own: dict[tuple[Any, str], tuple[keras.Variable, Slot]] = {}
         for name, start in self._formula.model_slots().items() if weights else ():
-            first = keras.initializers.Constant(start)
+            first = _initializer(Slot((), start))
             layout.model[name] = self.add_variable((), first, layout.dtype, name=f"model_{name}")
             own["model", name] = (layout.model[name], Slot((), start))
         return made | own
@@ -131,10 +138,7 @@ class WithSlots(WithSettings):
         return made
 
     def _add_slot(self, index: int, weight: Variable, name: str, slot: Slot) -> keras.Variable:
-        def start(shape: Any, dtype: str) -> Any:
-            return keras.ops.convert_to_tensor(slot.first_value(dtype), dtype)
-
-        initializer = start if slot.start else "zeros"
+        initializer = _initializer(slot)
         if tuple(slot.shape) == tuple(weight.shape):
             return self.add_variable_from_reference(weight, name, initializer)
         # With the weight's name in its own, it would match the weight's entry in a layout map.

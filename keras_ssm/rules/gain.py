@@ -1,83 +1,99 @@
-"""How a weight steers its gain, from a signal: how steeply the loss falls along its lead."""
-
-from typing import NamedTuple, Self
+"""The scalars that EigenSSM keeps once for the model: its gain, its age and its ceiling."""
 
 from keras_ssm.backends import Tensor, arrays
-from keras_ssm.backends.base.types import Form
-from keras_ssm.rules.step import Step
+from keras_ssm.rules.base import State
 
-# The gain's logarithm at first, and how far a typical signal moves it in one step.
-START, SPEED = -2.0, 0.02
-# Few rows of a table have a gradient in one step, so its signal is weak and it leans on its start.
-TABLE_START, TABLE_SPEED = -1.0, 0.006
-SETTLING_STEPS = 200
-# The signal alone is short-sighted, and would sink the gain. This draws its logarithm towards 1.
-PULL = 0.1
-# In a long run the loss sharpens as the gain sinks, which sinks it further and overfits. So below
-# this logarithm a second pull acts, which reaches a strength of 1 after so many steps.
-FLOOR, FLOOR_STEPS = -1.5, 4000
-SQUARE_DECAY, RECENT_DECAY, SLOW_DECAY = 0.95, 0.9, 0.98
-# Noise seldom takes the recent mean below this.
-UPHILL = -0.75
-# Independent batches seldom take the echo above this. Data in order of class does, and its signal
-# would have the gain chase each class in turn.
-ORDERED, BRAKE = 0.2, 5.0
+# The gain's logarithm at first, how far a typical slope moves it in one step, and a table's least.
+START, SPEED, TABLE = -1.4, 0.02, -1.0
+# Until this age the gain is free. From then on it is held, and a surprise can start the run anew.
+SETTLED = 200
+# The decay of every moving mean here.
+DECAY = 0.9
+# The most that a whitened gradient's mean square counts. It is usually 1, and half this surprises.
+LIMIT = 6.0
+# The default learning rate. Until the user sets another, the rate in use shows in its place.
+CEILING = 0.1
+
+SLOTS = {
+    "log_gain": START,
+    "mean_log_gain": START,
+    "mean_square_slope": 0.0,
+    "surprise": 0.0,
+    "restarted_at": 0.0,
+    "peak_rate": 0.0,
+    "highest_ceiling": 0.0,
+    "rate_in_use": CEILING,
+}
 
 
-class Steering(NamedTuple):
-    """The scalars behind one weight's gain. They start at 0, and share a slot to save time.
+def finite(x: Tensor) -> Tensor:
+    """Return 0 for what cannot be squared, so that one weight's NaN does not reach the others."""
+    return arrays.where(abs(x) < 1e18, x, 0.0)
 
-    Attributes:
-        moved: How far the gain's logarithm is from its start.
-        square: The signal's mean square. The signal over its root is the push.
-        push: The last push.
-        recent: The mean of the last few pushes.
-        mean: The mean of many.
-        echo: The covariance of each push with the one before.
-        peak: The highest learning rate so far.
+
+def restart(model: State, mean_square: Tensor, count: Tensor) -> tuple[Tensor, State]:
+    """Return whether the run starts anew in this step, because the gradients have changed."""
+    surprise = arrays.moving_mean(model["surprise"], mean_square, DECAY)
+    anew = (surprise > LIMIT / 2) & (count - model["restarted_at"] > SETTLED)
+    since = arrays.where(anew, count - 1, model["restarted_at"])
+    # Going half the way back keeps restarts from raising the gain again and again.
+    level = arrays.where(anew, (START + model["log_gain"]) / 2, model["log_gain"])
+    return anew, {"surprise": surprise, "restarted_at": since, "log_gain": level}
+
+
+def is_default(rate: Tensor, model: State) -> Tensor:
+    """Return whether the learning rate is still what the optimizer itself has put there."""
+    return (model["peak_rate"] == 0) & _equal(rate, model["rate_in_use"])
+
+
+def _equal(x: Tensor, y: Tensor) -> Tensor:
+    return abs(x - y) <= 1e-6 * y  # The two may have different dtypes.
+
+
+def ceiling(model: State, rate: Tensor, change: Tensor) -> tuple[Tensor, Tensor, State]:
+    """Return the ceiling on a weight's change, and the rate below which all steps shrink.
+
+    The user's first rate is measured against the rate in use, which is what they could read.
+
+    Args:
+        change: The root mean square of the last step.
     """
+    default, shown, peak = is_default(rate, model), model["rate_in_use"], model["peak_rate"]
+    unknown = _equal(shown, CEILING)
+    peak = arrays.maximum(arrays.where((peak > 0) | unknown, peak, shown), rate)
+    # Few entries move more than thrice the root mean square, as few move more than Adam's rate.
+    measured = arrays.where(unknown, 3 * change, arrays.moving_mean(shown, 3 * change, DECAY))
+    shown = arrays.where(change > 0, measured, shown)
+    limit = arrays.where(default, CEILING, rate)
+    new = {
+        "highest_ceiling": arrays.maximum(model["highest_ceiling"], limit),
+        "peak_rate": arrays.where(default, 0.0, peak),
+        "rate_in_use": shown,
+        "learning_rate": arrays.where(default, shown, rate),
+    }
+    return limit, arrays.where(default, CEILING, peak), new
 
-    moved: Tensor
-    square: Tensor
-    push: Tensor
-    recent: Tensor
-    mean: Tensor
-    echo: Tensor
-    peak: Tensor
 
-    @classmethod
-    def of(cls, slot: Tensor) -> Self:
-        return cls(*(slot[i] for i in range(len(cls._fields))))
+def steered(
+    model: State, slope: Tensor, age: Tensor, share: Tensor, pace: Tensor, capped: Tensor
+) -> State:
+    """Return the gain after one more slope of the loss along the lead.
 
-    def log_gain(self, form: Form) -> Tensor:
-        return self.moved + (TABLE_START if form.table else START)
-
-    @property
-    def uphill(self) -> Tensor:
-        """Whether the loss has been rising along the lead for many steps."""
-        return self.recent < UPHILL
-
-    def after(self, signal: Tensor, step: Step, pace: Tensor, capped: Tensor) -> Self:
-        """Return the scalars after one more signal.
-
-        Args:
-            pace: The learning rate over its peak.
-            capped: Whether the gain asks for more than that peak.
-        """
-        square = arrays.moving_mean(self.square, signal * signal, SQUARE_DECAY)
-        push = signal / (arrays.sqrt(step.debias(SQUARE_DECAY) * square) + 1e-18)
-        recent = arrays.moving_mean(arrays.where(self.uphill, 0.0, self.recent), push, RECENT_DECAY)
-        mean = arrays.moving_mean(self.mean, push, SLOW_DECAY)
-        centre = step.debias(SLOW_DECAY) * mean
-        echo = arrays.moving_mean(self.echo, (push - centre) * (self.push - centre), SLOW_DECAY)
-
-        level, ordered = self.log_gain(step.form), (echo > ORDERED) & (self.moved > 0)
-        brake = arrays.where(ordered, BRAKE * (echo - ORDERED) * self.moved, 0.0)
-        settling = step.once("settling", lambda: (1 + step.count / SETTLING_STEPS) ** -0.5)
-        # With the square of the pace, the gain is too slow to undo a cut of the learning rate.
-        speed = (TABLE_SPEED if step.form.table else SPEED) * settling * pace * pace
-        age = step.count / FLOOR_STEPS
-        lift = arrays.where(level < FLOOR, arrays.where(age < 1, age, 1.0) * (FLOOR - level), 0.0)
-        rise = speed * (push + PULL * (1 - level) + lift - brake)
-        moved = self.moved + arrays.where(capped & (level > 0) & (rise > 0), 0.0, rise)
-        return type(self)(moved, square, push, recent, mean, echo, self.peak)
+    Args:
+        share: The weight of this step in the average.
+        pace: The share of their length that steps keep after a cut of the rate.
+        capped: Whether the gain asks for more than the highest ceiling allows.
+    """
+    square = arrays.moving_mean(model["mean_square_slope"], slope * slope, DECAY)
+    # With the square of the pace, the gain is too slow to undo a cut of the learning rate.
+    speed = SPEED * pace * pace / arrays.sqrt(1 + age / SETTLED)
+    rise = speed * slope / (arrays.sqrt(square) + 1e-18)
+    level = model["log_gain"] + arrays.where(capped & (rise > 0), 0.0, rise)
+    mean = model["mean_log_gain"] + share * (level - model["mean_log_gain"])
+    # The slope is short-sighted. Later it would only follow the noise down, or ordered data up.
+    mean = arrays.where(age > SETTLED, model["mean_log_gain"], mean)
+    return {
+        "log_gain": arrays.where(age < SETTLED, level, mean),
+        "mean_log_gain": mean,
+        "mean_square_slope": square,
+    }

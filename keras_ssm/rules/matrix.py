@@ -58,7 +58,7 @@ class _Stack:
         count, height = 1, rows
         sides: dict[str, Shape] = {}
         # Keras projects onto a constraint entry by entry, which would bend a rotated step.
-        if form.kernel and not form.constraint and rows * columns and block > 1:
+        if form.kernel and not form.constrained and rows * columns and block > 1:
             # A large weight's blocks are so low that its state is at most 6 times its size.
             large = rows * max(columns, 8) > LONGEST_SIDE and rows > columns
             most = min(block, 2 * columns - math.ceil(columns**2 / rows) - 1) if large else block

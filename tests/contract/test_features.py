@@ -111,8 +111,9 @@ def test_accumulation_keeps_a_gradient_that_the_last_micro_batch_lacks(name):
 
 def test_constraints(name):
     (start,), gradients = draw(4, [(9,)])
-    optimizer, (variable,), oracle = make(name), variables_of([start]), reference(name, start)
-    variable.constraint = type("Unhashable", (keras.constraints.NonNeg,), {"__hash__": None})()
+    optimizer, (variable,) = make(name), variables_of([start])
+    oracle = reference(name, start, constrained=True)
+    variable.constraint = keras.constraints.NonNeg()
     for step in gradients:
         optimizer.apply(tensors(step), [variable])
         oracle.weight = np.maximum(oracle.step(step[0], rate_of(name)), 0)
@@ -205,5 +206,5 @@ def test_nan_gradient_is_not_hidden_and_does_not_spread(name, features):
         step(grads)
     (ours,) = snapshot(variables)
     assert np.isnan(ours[0])
-    if name != "EigenSSM":  # Its coordinates share a gain.
+    if name != "EigenSSM":  # A weight's coordinates share a limit.
         assert_close([ours[1:]], [clean[1:]])

@@ -75,8 +75,8 @@ def test_settings_from_a_callback_reach_a_compiled_step(name):
     fit(model, callbacks=[Change(changes | {"learning_rate": rate_of(name) / 2})])
 
     def before_step(t, references):
-        for one in references:
-            one.settings |= changes if t >= 2 else {}
+        for one in references if changes and t >= 2 else ():
+            one.settings |= changes
         return rate_of(name) / 2 if t >= 2 else rate_of(name)
 
     wanted = weights_of(fit_by_hand(name, before_step=before_step))

@@ -56,6 +56,10 @@ def test_float64_weights_are_updated_in_float64(name):
             import jax
 
             stack.enter_context(jax.enable_x64())
+        elif BACKEND == "torch" and hasattr(keras.config, "x64_mode"):
+            # Otherwise Keras rounds the first value of every variable to float32.
+            stack.callback(keras.config.set_x64_mode, keras.config.x64_mode())
+            keras.config.set_x64_mode("explicit_x64")
         optimizer = make(name, **settings)
         variables = [keras.Variable(x.astype("float64"), dtype="float64") for x in start]
         for step in gradients:

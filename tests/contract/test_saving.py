@@ -125,7 +125,8 @@ def test_golden_files_open_whole(path):
         pytest.skip("there is only a file of a later Keras")
     for model in models:
         fit(model, 1)
-        if (folder.name, name) != ("format-2", "SSM-auto"):  # It goes on under today's "auto".
+        # These go on under today's rules.
+        if (folder.name, name) not in (("format-2", "SSM-auto"), ("format-3", "EigenSSM")):
             found = state(model) if folder.name == "format-4" else earlier_state(model)
             assert_close(found, arrays(folder / f"{name}-continued.npz"), 1e-4)
 

@@ -3,10 +3,7 @@
 import dataclasses
 import math
 import re
-from collections.abc import Callable
 from typing import Any
-
-import keras
 
 Shape = tuple[int, ...]
 
@@ -26,29 +23,25 @@ class Form:
         table: Whether it is an embedding table: a matrix with "embedding" in its own name, but
             for an output layer's "reverse_embeddings".
         depthwise: Whether it is a convolution's kernel with "depthwise" or "dw" in its path.
-        penalty: The factor of its L2 regularizer, or 0.
-        constraint: The function that Keras applies to it after each step, if any.
+        constrained: Whether Keras applies a constraint to it after each step.
         path: Its path, for choosing its slots. Weights that differ here alone share their step.
     """
 
     shape: Shape
     table: bool = False
     depthwise: bool = False
-    penalty: float = 0.0
-    constraint: Callable[[Any], Any] | None = dataclasses.field(default=None, hash=False)
+    constrained: bool = False
     path: str = dataclasses.field(default="", compare=False)
 
     @classmethod
     def of(cls, weight: Any) -> "Form":
         shape, name = tuple(weight.shape), weight.name.lower()
-        path, regularizer = getattr(weight, "path", name), getattr(weight, "regularizer", None)
-        squared = isinstance(regularizer, keras.regularizers.L2 | keras.regularizers.L1L2)
+        path = getattr(weight, "path", name)
         return cls(
             shape,
             table=len(shape) == 2 and "embedding" in name and "reverse" not in name,
             depthwise=len(shape) > 2 and bool(re.search(r"depthwise|(\b|_)dw", path)),
-            penalty=float(regularizer.l2) if regularizer and squared else 0.0,
-            constraint=weight.constraint,
+            constrained=weight.constraint is not None,
             path=path,
         )
 

@@ -61,16 +61,12 @@ def rows(size: str, names: Sequence[str], rounds: int) -> Iterator[report.Row]:
     """Time each of `names` beside Keras's. On ResNet-20, SSM also runs with its monitor."""
     for mode in steppers.modes():
         print(f"{size}, {mode}", file=sys.stderr, flush=True)
-        _Run(
-            "perceptron", keras.optimizers.RMSprop(), mode, False
-        )  # Pays what a process pays once.
+        # This pays what a process pays only once.
+        _Run("perceptron", keras.optimizers.RMSprop(), mode, False)
         runs, turns, fields = {}, {}, {}
         for name in names:
             entry = ENTRIES[name]
-            fields[name] = {
-                OURS: name,
-                KERAS: str(entry.keras),
-            }  # Those with one peer share its run.
+            fields[name] = {OURS: name, KERAS: str(entry.keras)}  # A peer runs once for all.
             fields[name] |= {MONITORED: MONITORED} if (size, name) == ("fit", "ssm") else {}
             for who, key in fields[name].items():
                 if key not in runs:

@@ -1,6 +1,5 @@
 """Whether each optimizer, in `fit` on this device, goes where its float64 reference goes."""
 
-import functools
 import math
 import sys
 from typing import Any, NamedTuple
@@ -66,8 +65,12 @@ def expected(optimizer: keras.Optimizer, given: list[np.ndarray]) -> list[np.nda
     """Return the reference's weights after the last step."""
     config = optimizer.get_config()
     kind = type(optimizer).__name__
-    make = EigenReference if kind == "EigenSSM" else functools.partial(Reference, kind)
-    references = [make(config, np.zeros(x)) for x in SHAPES]
+    if kind == "EigenSSM":
+        whole = EigenReference(config, [np.zeros(x) for x in SHAPES])
+        for step in zip(*given, strict=True):
+            whole.step(step, config["learning_rate"])
+        return [part.weight for part in whole.parts]
+    references = [Reference(kind, config, np.zeros(x)) for x in SHAPES]
     for step in zip(*given, strict=True):
         for reference, gradient in zip(references, step, strict=True):
             adam = kind == "Muon" and gradient.ndim < 2
