@@ -13,7 +13,8 @@ STAGES = ("check", "speed", "paper")
 SURFACES = ("rosenbrock", "beale", "saddle", "ravine")
 WORKLOADS = (
     *("regression", "cnn", "transformer", "fine-tuning", "resnet", "prices", "autoencoder", "lstm"),
-    *("recommender", "vae", "denoiser", "pretrained-resnet"),
+    *("recommender", "vae", "waves", "shift", "language", "augmented", "overfit"),
+    *("denoiser", "pretrained-resnet", "vision-transformer", "retrieval", "forecast"),
     *("long-regression", "long-cnn", "long-autoencoder"),
 )
 SIZES = (
@@ -168,9 +169,9 @@ def _study(sub: argparse.ArgumentParser) -> None:
         nargs="+",
         default=[],
         metavar="NAME",
-        help="as in the tables, such as EigenSSM or Adam (default: all)",
+        help="as in the tables, such as EigenSSM or AdamW (default: all)",
     )
-    for name in ("fashion_mnist", "cifar10"):
+    for name in ("fashion_mnist", "cifar10", "cifar100", "mnist"):
         text = "an .npz file or a folder (default: from tensorflow-datasets)"
         add(f"--{name.replace('_', '-')}", default=name, metavar="DATA", help=text)
     add(

@@ -80,7 +80,9 @@ def study(args: argparse.Namespace) -> str:
     try:
         from keras_ssm.experiments.study import command, workloads
 
-        sources = workloads.Sources(args.fashion_mnist, args.cifar10, args.wordnet)
+        sources = workloads.Sources(
+            args.fashion_mnist, args.cifar10, args.cifar100, args.mnist, args.wordnet
+        )
         return command.study(sources, args.workloads, args.optimizers, args.out)
     except ModuleNotFoundError as error:
         raise ValueError(f'{error}. In a checkout, run: pip install ".[study]"') from error

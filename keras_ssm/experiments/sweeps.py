@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -12,13 +12,6 @@ from keras_ssm.experiments import report
 
 # A score must beat the trivial baseline by this share of it.
 COLLAPSE_MARGIN = 0.001
-
-
-class Outcome(NamedTuple):
-    """How a run ended. The score of one that blew up is NaN or infinite."""
-
-    score: float
-    failed: bool
 
 
 class Scored(Protocol):
@@ -71,9 +64,6 @@ def best(sweep: Mapping[Setting, Sequence[Scored]], higher_is_better: bool) -> S
         return sum(x.failed for x in sweep[setting]), cost(median, higher_is_better)
 
     return min(sweep, key=rank)
-
-
-best_rate = best
 
 
 def share_to_target(errors: np.ndarray, target: float) -> float:

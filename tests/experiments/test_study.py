@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from support import ROOT, assert_close, fit_by_hand, network, numpy, on, python, regression, rows_of
 
+from keras_ssm.experiments import schedules, sweeps
 from keras_ssm.experiments.data import Split
 from keras_ssm.experiments.study import (
     contenders,
@@ -27,7 +28,7 @@ from keras_ssm.experiments.study import (
     windows,
     workloads,
 )
-from keras_ssm.experiments.study.records import Run, StudyRecord
+from keras_ssm.experiments.study.records import Run, Setting, StudyRecord
 from keras_ssm_cli import arguments, main
 
 pytestmark = on("jax")
@@ -35,7 +36,7 @@ CONTENDERS = contenders.CONTENDERS
 
 
 def run(*errors, diverged=False):
-    return Run("sweep", 0.0, 0, list(errors), diverged, None, 0.0, "")
+    return Run("sweep", 0.0, 0, list(errors), diverged, 0.0, "")
 
 
 def sweep(*rows):
@@ -45,7 +46,7 @@ def sweep(*rows):
 
 def test_tuning_prefers_a_safe_rate_and_sets_the_target():
     found = sweep([0.5, 0.5, 0.5], [0.3, 0.2, 0.1], [0.1, 0.1, None])
-    assert measures.best_rate(found) == 2
+    assert measures.best(found) == 2
     assert measures.target(found) == pytest.approx(0.22)
 
 
@@ -64,16 +65,16 @@ def test_window_is_the_longest_row_of_good_rates(marks):
 
 
 def test_time_to_the_target_is_interpolated_and_ignores_unsafe_rates():
-    assert measures.share_to_target([0.9, 0.5, 0.1, 0.6], 0.4) == pytest.approx(2.25 / 4)
-    assert measures.share_to_target([0.3, 0.2], 0.4) == 0.5
+    assert sweeps.share_to_target([0.9, 0.5, 0.1, 0.6], 0.4) == pytest.approx(2.25 / 4)
+    assert sweeps.share_to_target([0.3, 0.2], 0.4) == 0.5
     found = {1: [run(0.6, 0.4)], 2: [run(0.1, 0.1), run(0.1, 0.1), run(0.1, None, diverged=True)]}
     assert measures.fastest(found, 0.4) == 1
     assert measures.fastest(found, 0.3) == math.inf
 
 
 def test_schedule_warms_up_and_decays():
-    assert training.schedule(40)[[0, 1, 2, 21, 39]] == pytest.approx([0.5, 1, 1, 0.5, 1 / 38])
-    assert training.schedule(40, decay=False)[[0, 1, 39]].tolist() == [0.5, 1, 1]
+    assert schedules.linear(40)[[0, 1, 2, 21, 39]] == pytest.approx([0.5, 1, 1, 0.5, 1 / 38])
+    assert schedules.linear(40, decay=False)[[0, 1, 39]].tolist() == [0.5, 1, 1]
 
 
 @pytest.fixture
@@ -87,7 +88,7 @@ def toy(monkeypatch):
         workload = workloads.Workload(name, lambda _: task, 20, 16, windows=name == "cnn")
         monkeypatch.setitem(workloads.WORKLOADS, name, workload)
     monkeypatch.setattr(contenders, "TRIALS", 3)
-    monkeypatch.setattr(trials, "SWEEP_SEEDS", range(2))
+    monkeypatch.setattr(trials, "VALIDATION_SEEDS", range(2))
     monkeypatch.setattr(trials, "TEST_SEEDS", range(10, 12))
     return training.Trainer(workloads.WORKLOADS["cnn"], task)
 
@@ -98,65 +99,72 @@ def error_of(weights, shift=0.0):
     return math.sqrt(np.mean((outputs - y - shift) ** 2))
 
 
-@pytest.mark.parametrize("threshold", [0.0, "unguarded", "auto"])
-def test_runs_match_training_by_hand(toy, tmp_path, threshold):
-    name = {0: "Momentum", "unguarded": "SSM, unguarded", "auto": "SSM"}[threshold]
+@pytest.mark.parametrize(("name", "threshold"), [("Momentum", 0.0), ("SSM", "auto")])
+def test_runs_match_training_by_hand(toy, tmp_path, name, threshold):
     record = trials.Trials(toy, CONTENDERS[name], tmp_path).finish()
-    best, default = measures.best_rate(record.by_rate("sweep")), CONTENDERS[name].make()
-    assert list(record.by_rate("tuned")) == [best]
-    assert list(record.by_rate("default")) == [pytest.approx(numpy(default.learning_rate))]
+    best, default = measures.best(record.by_setting("sweep")), CONTENDERS[name].make()
+    assert list(record.by_setting("tuned")) == [best]
+    assert list(record.by_setting("default")) == [pytest.approx((numpy(default.learning_rate), 0))]
     assert {(x.stage == "sweep", x.seed < 10) for x in record.runs} == {
         (True, True),
         (False, False),
     }
     for found in record.runs:
-        rates = found.rate * (np.ones(20) if found.stage == "default" else training.schedule(20))
+        rates = found.rate * (np.ones(20) if found.stage == "default" else schedules.linear(20))
         done = fit_by_hand("SSM-auto", 20, 16, lambda t, _, x=rates: x[t], threshold=threshold)
         wanted = error_of([x.weight for x in done], 0 if found.stage == "sweep" else 0.25)
         assert found.errors[-1] == pytest.approx(wanted, abs=2e-5)
-        if (name, found.stage) == ("SSM, unguarded", "sweep"):
-            kept = np.concatenate([x.kept[9] for x in done])
-            assert found.dropped == pytest.approx(1 - kept.mean(), abs=1e-6)
 
 
 def test_eigenssm_runs_at_its_defaults_and_is_scored_at_the_weights_that_it_leaves(toy, tmp_path):
     record = trials.Trials(toy, CONTENDERS["EigenSSM"], tmp_path).finish()
-    done = fit_by_hand("EigenSSM", 20, 16, lambda *_: 0.1, block=128, base_rate=0.008)
-    assert [(x.stage, len(x.errors)) for x in record.runs] == [("default", 10)] * 2
-    assert record.runs[0].errors[-1] == pytest.approx(
-        error_of([x.weight for x in done], 0.25), abs=1e-4
-    )
+    done = fit_by_hand("EigenSSM", 20, 16, lambda *_: 0.1, block=128, base_rate=0.008, beta_2=0.98)
+    stages = [(x.stage, len(x.errors)) for x in record.runs]
+    assert stages == [("validation", 10)] * 2 + [("default", 10)] * 2
+    for found, shift in zip(record.runs[1:3], (0, 0.25), strict=True):
+        wanted = error_of([x.weight for x in done], shift)
+        assert found.errors[-1] == pytest.approx(wanted, abs=1e-4)
 
 
-def test_search_ends_with_all_seeds_on_both_sides_of_the_best_rate(toy, tmp_path):
+def test_search_surrounds_the_best_rate_and_decay_and_runs_keras_adamw(toy, tmp_path):
     trainer = training.Trainer(workloads.WORKLOADS["vae"], toy.task)
-    record = trials.Trials(trainer, CONTENDERS["Adam"], tmp_path).finish()
-    best = record.stage("tuned")[0].rate
-    assert best > 8 * CONTENDERS["Adam"].centre
-    assert [len(record.sweep[best * x]) for x in (0.5, 1, 2)] == [2, 2, 2]
-    assert best == min(record.sweep, key=lambda x: np.median([y.error for y in record.sweep[x]]))
-    assert StudyRecord.read(record.path(tmp_path)).sweep == record.sweep
+    best = trials.Trials(trainer, CONTENDERS["AdamW"], tmp_path).finish().stage("tuned")[0].setting
+    found = StudyRecord.read(next(tmp_path.iterdir())).by_setting("sweep")
+    assert best.rate > 4 * CONTENDERS["AdamW"].centre
+    assert {Setting(best.rate * x, best.decay) for x in (0.5, 2)} < found.keys()
+    assert len({x.decay for x in found if x.rate == best.rate}) > 1
+    assert best == min(found, key=lambda x: np.median([y.error for y in found[x]]))
+    strongest = max(found, key=math.prod)
+    optimizer = keras.optimizers.AdamW(weight_decay=strongest.decay)
+    optimizer.exclude_from_weight_decay(var_names=["bias"])
+    model = network(optimizer)
+    for share in schedules.linear(20):
+        model.optimizer.learning_rate = strongest.rate * share
+        model.train_on_batch(*regression())
+    assert found[strongest][0].error == pytest.approx(error_of(model.get_weights()), abs=1e-4)
 
 
-def test_race_measures_against_adams_last_error():
+def test_race_measures_against_adamws_last_error():
     def record(stage, seconds, *curves):
-        runs = [Run(stage, 1, i, x, False, None, 0, "", seconds) for i, x in enumerate(curves)]
-        return StudyRecord("", "", {}, runs)
+        runs = [Run(stage, 1, i, x, False, 0, "", seconds) for i, x in enumerate(curves)]
+        earlier = "sweep" if stage == "tuned" else "validation"
+        return StudyRecord("", "", {}, runs + [dataclasses.replace(x, stage=earlier) for x in runs])
 
     field = {
-        "Adam": record("tuned", 2.0, [0.9, 0.4], [0.9, 0.6]),
+        "AdamW": record("tuned", 2.0, [0.9, 0.4], [0.9, 0.6]),
+        "Muon": record("tuned", 3.0, [0.9, 0.25], [0.9, 0.25]),
         "EigenSSM": record("default", 4.0, [0.5, 0.2], [0.7, 0.2]),
     }
-    row = race.tables({"cnn": field})["EigenSSM against tuned Adam"].splitlines()[-1]
+    row = race.tables({"cnn": field})["EigenSSM against tuned rivals"].splitlines()[-1]
     assert [x.strip() for x in row.split("|")[2:-1]] == [
-        *("50.0 (40.0 to 60.0)", "20.0", "-60.0% ± 20.0", "0.62", "1.25")
+        *("20.0", "50.0", "25.0", "", "-60.0% ± 86.1", "-20.0% ± 0.0", "0.62", "1.25")  # t = 4.303
     ]
 
 
 def test_schedule_free_is_scored_at_the_mean_of_its_fast_weights(toy, tmp_path):
-    (found, *_) = trials.Trials(toy, CONTENDERS["ScheduleFreeAdamW"], tmp_path).sweep().runs
+    (found, *_) = trials.Trials(toy, CONTENDERS["ScheduleFreeAdamW"], tmp_path).validate().runs
     model, fast = network(keras.optimizers.ScheduleFreeAdamW()), []
-    for share in training.schedule(20, decay=False):
+    for share in schedules.linear(20, decay=False):
         model.optimizer.learning_rate = found.rate * share
         model.train_on_batch(*regression())
         fast.append([numpy(x) for x in model.optimizer.variables[2::2]])
@@ -165,16 +173,18 @@ def test_schedule_free_is_scored_at_the_mean_of_its_fast_weights(toy, tmp_path):
 
 
 def test_seed_fixes_the_batches_and_each_pass_sees_every_example(toy):
-    trainer = training.Trainer(dataclasses.replace(toy.workload, batch_size=4), toy.task)
-    np.testing.assert_array_equal(trainer.batches(1), trainer.batches(1))
-    assert (trainer.batches(1) != trainer.batches(2)).any()
-    assert (np.sort(trainer.batches(1).reshape(5, 16)) == np.arange(16)).all()
+    rows = np.arange(16)
+    task = dataclasses.replace(toy.task, train=Split(rows, rows), later=Split(rows + 16, rows))
+    trainer = training.Trainer(dataclasses.replace(toy.workload, batch_size=4, turn=16), task)
+    one, again, other = (np.array([x for x, _ in trainer.batches(seed)]) for seed in (1, 1, 2))
+    assert (one == again).all() != (one == other).all()
+    assert np.sort(one.reshape(5, 16)).tolist() == [[*rows]] * 4 + [[*(rows + 16)]]
 
 
 def test_blow_up_and_collapse_both_count_as_diverged(toy, tmp_path):
     def first(centre):
         contender = dataclasses.replace(CONTENDERS["SGD"], centre=centre)
-        return trials.Trials(toy, contender, tmp_path).sweep().runs[0]
+        return trials.Trials(toy, contender, tmp_path).validate().runs[0]
 
     blown, stuck = first(1e9), first(1e-9)
     assert (blown.diverged, blown.errors[-1], blown.error) == (True, None, math.inf)
@@ -183,10 +193,10 @@ def test_blow_up_and_collapse_both_count_as_diverged(toy, tmp_path):
     assert not first(0.1).diverged
 
 
-def test_command_resumes_and_matches_the_random_drop_to_ssm(toy, tmp_path, capsys, monkeypatch):
+def test_command_resumes(toy, tmp_path, capsys, monkeypatch):
     words = ["study", "--workloads", "cnn", "--out", str(tmp_path)]
-    chosen = ["--optimizers", "Random drop", "Adam", "EigenSSM"]
-    names = ["SSM, unguarded", "Momentum", "Random drop", "Adam", "EigenSSM"]
+    chosen = ["--optimizers", "SGD", "AdamW", "EigenSSM"]
+    names = ["Momentum", "SGD", "AdamW", "EigenSSM"]
     save, saved = StudyRecord.save, []
 
     def stop_once(record, folder):
@@ -199,14 +209,12 @@ def test_command_resumes_and_matches_the_random_drop_to_ssm(toy, tmp_path, capsy
     assert main(words + chosen) == 130
     assert main(words + chosen) == 0
     first = capsys.readouterr().out
-    assert len(saved) == 42
+    stored = [x for path in (tmp_path / "runs").iterdir() for x in StudyRecord.read(path).runs]
+    assert len(saved) == len(stored)
     assert main(words + chosen) == 0
-    assert (capsys.readouterr().out, len(saved)) == (first, 42)
+    assert (capsys.readouterr().out, len(saved)) == (first, len(stored))
     assert [row["optimizer"] for row in rows_of(tmp_path / "summary.csv")] == names
     assert {Image.open(tmp_path / x).format for x in ("rates.png", "steps.png")} == {"PNG"}
-    records = {x.optimizer: x for x in map(StudyRecord.read, (tmp_path / "runs").iterdir())}
-    for rate, runs in records["SSM, unguarded"].by_rate("sweep").items():
-        assert 0 < runs[0].dropped == records["Random drop"].by_rate("sweep")[rate][0].dropped
 
     longer = dataclasses.replace(workloads.WORKLOADS["cnn"], steps=30)
     monkeypatch.setitem(workloads.WORKLOADS, "cnn", longer)
@@ -329,6 +337,12 @@ def test_objectives_against_worked_examples():
     assert evidence.guessing_error(pixels) == pytest.approx(math.log(2), abs=1e-4)
     assert values.guessing_error(pixels) == pytest.approx(math.sqrt(0.125))
     assert classes.error(np.array([[0, 1]]), logits[None], 9.0) == 0.5
+    assert objectives.Likelihood().error(np.array([0, 1]), logits, 9.0) == pytest.approx(
+        -math.log(0.75 * 0.25) / 2
+    )
+    pairs = np.stack([np.eye(100), np.eye(100)[[1, 0, *range(2, 100)]]], axis=1)
+    assert objectives.Matches().error(None, pairs, 0.0) == 0.02
+    assert objectives.Matches().loss(None, pairs)[5] == pytest.approx(math.log(99 + math.e) - 1)
     assert classes.guessing_error(np.array([[2, 2], [2, 0]])) == 0.25
 
 
@@ -343,11 +357,12 @@ def test_golden_record_opens_and_a_later_format_is_refused(tmp_path):
     record = StudyRecord.read(golden)
     record.save(tmp_path)
     assert StudyRecord.read(record.path(tmp_path)) == record
-    stored = [json.loads(line) | {"cpu_seconds": None} for line in golden.read_text().splitlines()]
+    added = {"cpu_seconds": None, "decay": 0.0}
+    stored = [json.loads(line) | added for line in golden.read_text().splitlines()]
     assert list(map(dataclasses.asdict, record.runs)) == stored[1:]
-    assert (len(record.runs), measures.best_rate(record.sweep)) == (43, 0.1)
-    (tmp_path / "later").write_text(golden.read_text().replace('"format": 1', '"format": 3'))
-    with pytest.raises(ValueError, match="format 3, which needs a later"):
+    assert (len(record.runs), measures.best(record.sweep)) == (43, 0.1)
+    (tmp_path / "later").write_text(golden.read_text().replace('"format": 1', '"format": 4'))
+    with pytest.raises(ValueError, match="format 4, which needs a later"):
         StudyRecord.read(tmp_path / "later")
 
 
@@ -356,6 +371,14 @@ def test_golden_record_of_format_2_opens():
     assert [(x.seed, len(x.errors), x.cpu_seconds > 0) for x in record.runs] == [
         (seed, 10, True) for seed in range(10, 15)
     ]
+
+
+def test_golden_record_of_format_3_keeps_its_decays():
+    path = ROOT / "tests" / "golden" / "format-3" / "study.jsonl"
+    stored = [json.loads(line) for line in path.read_text().splitlines()[1:]]
+    runs = StudyRecord.read(path).runs
+    assert list(map(dataclasses.asdict, runs)) == stored
+    assert len({run.decay for run in runs}) > 1
 
 
 def test_published_tables_follow_from_the_committed_records():
@@ -368,11 +391,4 @@ def test_published_tables_follow_from_the_committed_records():
     pages = "".join((ROOT / "docs" / x).read_text("utf-8") for x in ("eigen.md", "study.md"))
     for title, table in (race.tables(records) | windows.tables(windows.covered(records))).items():
         assert table in pages, title
-    for field in records.values():
-        for name in contenders.RIVALS:
-            assert (
-                name not in field
-                or not field[name].sweep
-                or not measures.untried(field[name].sweep)
-            )
     assert tuple(workloads.WORKLOADS) == arguments.WORKLOADS

@@ -1,5 +1,6 @@
 """What `compare` and the study both read from their runs."""
 
+import collections
 import math
 import statistics
 
@@ -10,7 +11,8 @@ from matplotlib.figure import Figure
 from support import on
 
 from keras_ssm.experiments import sweeps
-from keras_ssm.experiments.sweeps import Outcome
+
+Outcome = collections.namedtuple("Outcome", "score failed")
 
 pytestmark = on("torch")
 
@@ -31,7 +33,7 @@ def test_best_rate_has_the_fewest_failures_and_then_the_best_median():
         2: [Outcome(2, False)] * 3,
         4: [Outcome(1, False), Outcome(1, False), Outcome(9, True)],
     }
-    assert (sweeps.best_rate(sweep, False), sweeps.best_rate(sweep, True)) == (2, 1)
+    assert (sweeps.best(sweep, False), sweeps.best(sweep, True)) == (2, 1)
     line = sweeps.draw(Figure().subplots(), {"x": sweep}, False)["x"]
     np.testing.assert_array_equal(line.get_ydata(), [3, 2, math.nan])
     assert sweeps.draw(Figure().subplots(), {"x": {4: sweep[4]}}, False)["x"].get_ydata() == [1]

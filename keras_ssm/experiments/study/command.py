@@ -8,15 +8,15 @@ import keras
 from keras_ssm import checks
 from keras_ssm.experiments import report
 from keras_ssm.experiments.study import race, windows
-from keras_ssm.experiments.study.contenders import CONTENDERS, MOMENTUM, UNGUARDED
+from keras_ssm.experiments.study.contenders import CONTENDERS, MOMENTUM
 from keras_ssm.experiments.study.records import Records, StudyRecord
 from keras_ssm.experiments.study.training import Trainer
 from keras_ssm.experiments.study.trials import Trials
 from keras_ssm.experiments.study.workloads import WORKLOADS, Sources
 
 LEGEND = (
-    "Errors are medians, some with their range. † is a rate at the edge of its grid, and ± the "
-    "standard error over paired seeds. Steps and seconds to Adam's error are shares of Adam's run."
+    "Errors are medians, some with their range. † is a rate at the edge of its grid, and ± half a "
+    "95% confidence interval. Steps and seconds to AdamW's last error are shares of AdamW's run."
 )
 
 
@@ -35,7 +35,7 @@ def study(sources: Sources, workloads: Sequence[str], optimizers: Sequence[str],
     for workload, task in tasks.items():
         trainer, field = Trainer(WORKLOADS[workload], task), records.setdefault(workload, {})
         for name in plan[workload]:
-            trials = Trials(trainer, CONTENDERS[name], out / "runs", field.get(UNGUARDED))
+            trials = Trials(trainer, CONTENDERS[name], out / "runs")
             field[name] = trials.finish()
     return write(records, out)
 
@@ -45,8 +45,6 @@ def _entrants(workload: str, optimizers: Sequence[str]) -> list[str]:
     chosen = {x for x in optimizers or CONTENDERS if CONTENDERS[x].enters(WORKLOADS[workload])}
     if WORKLOADS[workload].windows and any(CONTENDERS[name].windows for name in chosen):
         chosen.add(MOMENTUM)
-    if any(CONTENDERS[name].matched for name in chosen):
-        chosen.add(UNGUARDED)
     return [name for name in CONTENDERS if name in chosen]
 
 

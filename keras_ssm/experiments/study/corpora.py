@@ -12,7 +12,7 @@ import numpy as np
 
 from keras_ssm.experiments.data import Split
 
-TOKENS, LETTERS = 12, 16
+TOKENS, LETTERS, WINDOW = 12, 16, 32
 ALPHABET = " " + string.ascii_lowercase
 BERT = "google/bert_uncased_L-2_H-128_A-2"
 RESNET = "timm/resnet18.a1_in1k"
@@ -79,6 +79,34 @@ def letters(texts: list[str]) -> Split:
     starts = [text[: LETTERS + 1] for text in texts if len(text) > LETTERS]
     rows = np.array([[ALPHABET.find(x) for x in start] for start in starts], "int32").clip(0)
     return Split(rows[:, :-1], rows[:, 1:])
+
+
+def prose(texts: list[str]) -> Split:
+    """Return `letters` for the texts end to end, cut so that no letter is a target twice."""
+    whole = " ".join(texts)
+    return letters([whole[i : i + LETTERS + 1] for i in range(0, len(whole), LETTERS)])
+
+
+def waves(count: int) -> Split:
+    """Return points of a cube in four dimensions, and a sum of eight sines at each."""
+    random = np.random.default_rng(0)
+    frequencies, phases = random.normal(0, 1.5, (4, 8)), random.uniform(0, 2 * np.pi, 8)
+    x = random.uniform(-1, 1, (count, 4))
+    y = np.sin(x @ frequencies + phases).sum(axis=1, keepdims=True) / 2
+    return Split(x.astype("float32"), y.astype("float32"))
+
+
+def mackey_glass(count: int, seed: int) -> Split:
+    """Return noisy windows of a chaotic series, and its clean value 20 samples after each."""
+    random, ahead, delay, settling = np.random.default_rng(seed), 20, 30, 500
+    series = random.uniform(0.5, 1.5, delay + 1).tolist()
+    while len(series) < settling + 2 * (count + WINDOW + ahead):
+        past = series[-1 - delay]
+        series.append(0.9 * series[-1] + 0.2 * past / (1 + past**10))
+    clean = (np.array(series[settling::2], "float32") - 0.9) / 0.3
+    noisy = clean + 0.1 * random.standard_normal(len(clean), "float32")
+    windows = np.lib.stride_tricks.sliding_window_view(noisy, WINDOW)[:count, :, None]
+    return Split(windows.copy(), clean[WINDOW - 1 + ahead :][:count, None])
 
 
 def word_pieces(texts: list[str]) -> list[list[str]]:

@@ -4,18 +4,18 @@ import itertools
 import math
 import statistics
 from collections.abc import Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
+from scipy import stats
 
 from keras_ssm.experiments import sweeps
-from keras_ssm.experiments.study.records import Run
+from keras_ssm.experiments.study.records import Run, Setting
 
 Sweep = Mapping[float, Sequence[Run]]
+Key = TypeVar("Key")
 MARGIN = 1.1
-
-
-def outcomes(sweep: Sweep) -> sweeps.Sweep:
-    return {r: [sweeps.Outcome(x.error, x.diverged) for x in runs] for r, runs in sweep.items()}
+DECAYS = (0.0, 0.01, 0.04, 0.16, 0.64, 2.56, 10.24)
 
 
 def median_error(runs: Sequence[Run]) -> float:
@@ -29,28 +29,40 @@ def median_curve(runs: Sequence[Run]) -> np.ndarray:
     return np.median([[math.inf] * checks if x.diverged else x.errors for x in runs], axis=0)
 
 
-def paired_gap(runs: Sequence[Run], others: Sequence[Run]) -> tuple[float, float]:
-    """Return the mean of the differences in error, seed by seed, and its standard error."""
+def gap(runs: Sequence[Run], others: Sequence[Run]) -> tuple[float, float]:
+    """Return the difference of the mean errors, and half its 95% confidence interval.
+
+    Seeds are not paired, because a few pairs can agree closely by chance.
+    """
+    ours, theirs = (np.array([run.error for run in x]) for x in (runs, others))
     with np.errstate(all="ignore"):
-        gaps = np.subtract([run.error for run in runs], [run.error for run in others])
-        return float(gaps.mean()), float(gaps.std(ddof=1) / math.sqrt(len(gaps)))
+        error = math.sqrt(sum(x.var(ddof=1) / len(x) for x in (ours, theirs)))
+        spread = stats.t.ppf(0.975, len(ours) + len(theirs) - 2) * error
+        return float(ours.mean() - theirs.mean()), float(spread)
 
 
-def best_rate(sweep: Sweep) -> float:
-    return sweeps.best_rate(outcomes(sweep), False)
+def best(sweep: Mapping[Key, Sequence[Run]]) -> Key:
+    return sweeps.best(sweep, False)
 
 
-def untried(sweep: Sweep) -> list[float]:
-    """Return the rates that must still run for the best one to have half and twice it beside it."""
-    best = best_rate(sweep)
+def untried(sweep: Mapping[Setting, Sequence[Run]], decays: bool) -> list[Setting]:
+    """Return the best setting's neighbours that have not run.
+
+    They have half or twice its rate, or with `decays` the next of `DECAYS`.
+    """
+    rate, decay = best(sweep)
     if all(run.diverged for runs in sweep.values() for run in runs):
-        return [min(sweep) / 2, max(sweep) * 2]
-    return [rate for rate in (best / 2, best * 2) if rate not in sweep]
+        return [Setting(min(sweep).rate / 2, decay)]
+    near = [Setting(rate / 2, decay), Setting(rate * 2, decay)]
+    if decays:
+        place = DECAYS.index(decay)
+        near += [Setting(rate, x) for x in DECAYS[max(place - 1, 0) : place + 2]]
+    return [setting for setting in near if setting not in sweep]
 
 
 def target(reference: Sweep) -> float:
     """Return the highest error that counts as good, given the reference optimizer's sweep."""
-    return MARGIN * median_error(reference[best_rate(reference)])
+    return MARGIN * median_error(reference[best(reference)])
 
 
 def window(sweep: Sweep, target: float) -> list[float]:
@@ -63,17 +75,10 @@ def window(sweep: Sweep, target: float) -> list[float]:
     return max(rows, key=len, default=[])
 
 
-def share_to_target(errors: np.ndarray, target: float) -> float:
-    """Return how far into a run its error first reached `target`, interpolating between checks."""
-    for i, error in enumerate(errors):
-        if error <= target:
-            early = (target - error) / (errors[i - 1] - error) if i else 0.0
-            return (i + 1 - early) / len(errors)
-    return math.inf
-
-
 def fastest(sweep: Sweep, target: float) -> float:
     """Return the median share of a run needed for `target`, at the quickest rate that is safe."""
     safe = [runs for runs in sweep.values() if not any(run.diverged for run in runs)]
-    shares = ([share_to_target(median_curve([run]), target) for run in runs] for runs in safe)
+    shares = (
+        [sweeps.share_to_target(median_curve([run]), target) for run in runs] for runs in safe
+    )
     return min(map(statistics.median, shares), default=math.inf)

@@ -1,5 +1,6 @@
 """The study's networks, small enough to train in seconds on one core."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,15 +8,15 @@ import keras
 import numpy as np
 from keras import layers, ops
 
-from keras_ssm.experiments.study.corpora import ALPHABET, LETTERS, NOUN_CLASSES, TOKENS
+from keras_ssm.experiments.study.corpora import ALPHABET, LETTERS, NOUN_CLASSES, TOKENS, WINDOW
 
 HEAD = "head"  # The name of every output layer.
 
 
-def perceptron(features: int) -> keras.Model:
-    """Three hidden layers and one output."""
-    hidden = [layers.Dense(64, activation="relu") for _ in range(3)]
-    return keras.Sequential([keras.Input((features,)), *hidden, layers.Dense(1, name=HEAD)])
+def perceptron(features: int, outputs: int = 1, activation: str = "relu") -> keras.Model:
+    """Three hidden layers."""
+    hidden = [layers.Dense(64, activation=activation) for _ in range(3)]
+    return keras.Sequential([keras.Input((features,)), *hidden, layers.Dense(outputs, name=HEAD)])
 
 
 def convolutional() -> keras.Model:
@@ -32,19 +33,27 @@ def convolutional() -> keras.Model:
     )
 
 
-def residual() -> keras.Model:
+def _normalised(x: Any, filters: int, size: int, stride: int = 1, *, penalty: Any) -> Any:
+    x = layers.Conv2D(filters, size, stride, "same", use_bias=False, kernel_regularizer=penalty)(x)
+    return layers.BatchNormalization(momentum=0.9)(x)
+
+
+def residual(penalty: Any = None) -> keras.Model:
     """A batch-normalised ResNet with two blocks, on patches of 4 by 4 pixels."""
-
-    def convolve(x: Any, filters: int, size: int, stride: int = 1) -> Any:
-        x = layers.Conv2D(filters, size, stride, "same", use_bias=False)(x)
-        return layers.BatchNormalization(momentum=0.9)(x)
-
-    inputs = keras.Input((32, 32, 3))
+    convolve, inputs = functools.partial(_normalised, penalty=penalty), keras.Input((32, 32, 3))
     x = ops.relu(convolve(inputs, 16, 4, stride=4))
     for filters, stride in ((16, 1), (32, 2)):
         y = convolve(ops.relu(convolve(x, filters, 3, stride)), filters, 3)
         x = ops.relu(y + (convolve(x, filters, 1, stride) if stride > 1 else x))
     return keras.Model(inputs, layers.Dense(10, name=HEAD)(layers.GlobalAveragePooling2D()(x)))
+
+
+def plain(classes: int, penalty: Any) -> keras.Model:
+    """Three batch-normalised convolutions, on images of 16 by 16 pixels."""
+    x = inputs = keras.Input((16, 16, 3))
+    for filters, stride in ((16, 2), (32, 2), (64, 1)):
+        x = ops.relu(_normalised(x, filters, 3, stride, penalty=penalty))
+    return keras.Model(inputs, layers.Dense(classes, name=HEAD)(layers.GlobalAveragePooling2D()(x)))
 
 
 class _PatchProduct(layers.Conv2D):
@@ -195,6 +204,52 @@ def transformer(vocabulary: int, width: int = 32, blocks: int = 2) -> keras.Mode
         x = normalise(x + layers.Dense(width, name=f"{block}-output-dense")(y), f"{block}-output")
     mean = layers.GlobalAveragePooling1D()(x, mask=present)
     return keras.Model(tokens, layers.Dense(NOUN_CLASSES, name=HEAD)(mean))
+
+
+def language(width: int = 48, blocks: int = 2) -> keras.Model:
+    """A causal transformer on letters, with two heads and normalisation before each part."""
+    tokens = keras.Input((LETTERS,), dtype="int32")
+    x = _Positions(name="positions")(layers.Embedding(len(ALPHABET), width)(tokens))
+    for _ in range(blocks):
+        y = layers.LayerNormalization()(x)
+        x += layers.MultiHeadAttention(2, width // 2)(y, y, use_causal_mask=True)
+        y = layers.Dense(4 * width, activation="relu")(layers.LayerNormalization()(x))
+        x += layers.Dense(width)(y)
+    head = layers.Dense(len(ALPHABET), name=HEAD)
+    return keras.Model(tokens, head(layers.LayerNormalization()(x)))
+
+
+def vision_transformer(width: int = 32) -> keras.Model:
+    """Two blocks with dropout, on 16 patches of 7 by 7 pixels."""
+    inputs = keras.Input((28, 28, 1))
+    patches = ops.transpose(ops.reshape(inputs, (-1, 4, 7, 4, 7)), (0, 1, 3, 2, 4))
+    x = _Positions(name="positions")(layers.Dense(width)(ops.reshape(patches, (-1, 16, 49))))
+    for _ in range(2):
+        y = layers.LayerNormalization()(x)
+        x += layers.MultiHeadAttention(2, width // 2)(y, y)
+        y = layers.Dense(2 * width, activation="relu")(layers.LayerNormalization()(x))
+        x += layers.Dropout(0.1)(layers.Dense(width)(y))
+    mean = layers.GlobalAveragePooling1D()(layers.LayerNormalization()(x))
+    return keras.Model(inputs, layers.Dense(10, name=HEAD)(mean))
+
+
+def two_towers(pixels: int) -> keras.Model:
+    """A perceptron for each half of an image. Both end in vectors of length 4."""
+
+    def tower(x: Any) -> Any:
+        for _ in range(2):
+            x = layers.Dense(64, activation="relu")(x)
+        return 4 * layers.UnitNormalization()(layers.Dense(32, bias_initializer="uniform")(x))
+
+    halves = keras.Input((2, pixels))
+    return keras.Model(halves, ops.stack([tower(halves[:, i]) for i in range(2)], axis=1))
+
+
+def temporal() -> keras.Model:
+    """Five convolutions in time, each of which halves the window."""
+    hidden = [layers.Conv1D(24, 2, strides=2, activation="gelu") for _ in range(5)]
+    head = [layers.Flatten(), layers.Dense(1, name=HEAD)]
+    return keras.Sequential([keras.Input((WINDOW, 1)), *hidden, *head])
 
 
 def bert(weights: Mapping[str, np.ndarray]) -> keras.Model:

@@ -38,6 +38,38 @@ class Classes(Objective):
         return float(1 - np.bincount(y.ravel()).max() / y.size)
 
 
+class Likelihood(Classes):
+    """Cross-entropy, scored by itself."""
+
+    def error(self, y: np.ndarray, outputs: np.ndarray, penalty: float) -> float:
+        return float(np.mean(self.loss(y, outputs)))
+
+    def guessing_error(self, y: np.ndarray) -> float:
+        shares = np.unique(y, return_counts=True)[1] / y.size
+        return float(-shares @ np.log(shares))
+
+
+class Matches(Objective):
+    """Each example has two vectors, and the first should pick the second out of many.
+
+    The loss is the cross-entropy of that choice in a batch, and the error the share of wrong
+    choices among 100. The targets are not used.
+    """
+
+    CHOICES = 100
+
+    def loss(self, y: Any, outputs: Any) -> Any:
+        return -ops.diagonal(ops.log_softmax(outputs[:, 0] @ outputs[:, 1].T))
+
+    def error(self, y: np.ndarray, outputs: np.ndarray, penalty: float) -> float:
+        groups = outputs.reshape(-1, self.CHOICES, *outputs.shape[1:])
+        chosen = (groups[:, :, 0] @ groups[:, :, 1].swapaxes(1, 2)).argmax(axis=-1)
+        return float(np.mean(chosen != np.arange(self.CHOICES)))
+
+    def guessing_error(self, y: np.ndarray) -> float:
+        return 1 - 1 / self.CHOICES
+
+
 class Values(Objective):
     """The mean square error, scored by its root."""
 

@@ -1,5 +1,6 @@
 """The tables and the figure of EigenSSM against its rivals, from the records alone."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable, Mapping, Sequence
@@ -11,78 +12,65 @@ from matplotlib.figure import Figure
 
 from keras_ssm.experiments import report, sweeps
 from keras_ssm.experiments.study import measures
-from keras_ssm.experiments.study.contenders import (
-    ABLATIONS,
-    ADAM,
-    EIGEN,
-    MOMENTUM,
-    RIVALS,
-    SWITCHED,
-)
+from keras_ssm.experiments.study.contenders import ABLATIONS, ADAMW, EIGEN, RIVALS
 from keras_ssm.experiments.study.records import Records, Run, StudyRecord
-from keras_ssm.experiments.study.workloads import HELD_OUT, MAIN, WORKLOADS
+from keras_ssm.experiments.study.workloads import WORKLOADS
 
 Field = Mapping[str, StudyRecord]
 
 
 def _name(workload: str) -> str:
-    return f"{workload} (held out)" if WORKLOADS[workload].part == HELD_OUT else workload
+    return f"{workload} (held out)" if WORKLOADS[workload].held_out else workload
 
 
-def _errors(workload: str, runs: Sequence[Run], ranged: bool = False) -> str:
-    errors = [run.error for run in runs] if ranged else [measures.median_error(runs)]
-    form = WORKLOADS[workload].form
-    return sweeps.show(errors, False, form, WORKLOADS[workload].unit)
+def _error(workload: str, runs: Sequence[Run]) -> str:
+    shown = WORKLOADS[workload]
+    return sweeps.show([measures.median_error(runs)], False, shown.form, shown.unit)
 
 
-def _against_adam(workload: str, field: Field) -> dict[str, str]:
-    if not {ADAM, EIGEN} <= field.keys():
+def _runs(record: StudyRecord, test: bool) -> list[Run]:
+    """Return the runs at the best setting, or at the defaults if nothing was tuned."""
+    if not (sweep := record.by_setting("sweep")):
+        return record.stage("default" if test else "validation")
+    return record.stage("tuned") if test else sweep[measures.best(sweep)]
+
+
+def _against_rivals(workload: str, field: Field, test: bool) -> dict[str, str]:
+    if not {ADAMW, EIGEN} <= field.keys():
         return {}
-    adam, ours = field[ADAM].stage("tuned"), field[EIGEN].stage("default")
-    target = measures.median_error(adam)
-    gap, noise = measures.paired_gap(ours, adam)
-    share = measures.share_to_target(measures.median_curve(ours), target)
-    ours_takes, adam_takes = (
-        statistics.median(run.cpu_seconds or math.nan for run in runs) for runs in (ours, adam)
+    ours = _runs(field[EIGEN], test)
+    rivals = {name: _runs(field[name], test) for name in RIVALS if name in field}
+
+    def lead(rival: Sequence[Run]) -> str:
+        gap, noise = 100 * np.divide(measures.gap(ours, rival), measures.median_error(rival))
+        return f"{gap:+.1f}% ± {noise:.1f}"
+
+    share = sweeps.share_to_target(
+        measures.median_curve(ours), measures.median_error(rivals[ADAMW])
     )
-    reached = math.isfinite(share)
+    seconds = [
+        statistics.median(x.cpu_seconds or math.nan for x in r) for r in (ours, rivals[ADAMW])
+    ]
     return {
-        "Tuned Adam": _errors(workload, adam, ranged=True),
-        EIGEN: _errors(workload, ours, ranged=True),
-        "Difference": f"{100 * gap / target:+.1f}% ± {100 * noise / target:.1f}",
-        "Steps": f"{share:.2f}" if reached else "never",
-        "Seconds": f"{share * ours_takes / adam_takes:.2f}" if reached else "never",
+        EIGEN: _error(workload, ours),
+        **{x: _error(workload, rivals[x]) if x in rivals else "" for x in RIVALS},
+        "Over AdamW": lead(rivals[ADAMW]),
+        "Over the best": lead(min(rivals.values(), key=measures.median_error)),
+        "Steps": f"{share:.2f}" if share <= 1 else "never",
+        "Seconds": f"{share * seconds[0] / seconds[1]:.2f}" if share <= 1 else "never",
     }
-
-
-def _at_defaults(workload: str, field: Field) -> dict[str, str]:
-    names = [name for name in (EIGEN, *RIVALS, SWITCHED, MOMENTUM) if name in field]
-    found = {x: _errors(workload, runs) for x in names if (runs := field[x].stage("default"))}
-    return found if found.keys() - {EIGEN} else {}
-
-
-def _tuned(workload: str, field: Field) -> dict[str, str]:
-    names = [name for name in (*RIVALS, SWITCHED, MOMENTUM) if name in field]
-    found = {name: runs for name in names if (runs := field[name].stage("tuned"))}
-    return {x: f"{_errors(workload, runs)} at {runs[0].rate:.2g}" for x, runs in found.items()}
 
 
 def _ablation(workload: str, field: Field) -> dict[str, str]:
-    if not (names := [name for name in ABLATIONS if name in field]):
+    if field.keys().isdisjoint(ABLATIONS):
         return {}
-    count = len(field[names[0]].stage("default"))
-    stages = {ADAM: "tuned"} | dict.fromkeys((EIGEN, *names), "default")
-    return {
-        f"Tuned {name}" if name == ADAM else name: _errors(workload, field[name].stage(x)[:count])
-        for name, x in stages.items()
-        if name in field
-    }
+    names = [name for name in (EIGEN, *ABLATIONS) if name in field]
+    return {name: _error(workload, _runs(field[name], test=True)) for name in names}
 
 
 _TABLES: dict[str, Callable[[str, Field], dict[str, str]]] = {
-    "EigenSSM against tuned Adam": _against_adam,
-    "Test error at the defaults": _at_defaults,
-    "Test error at the tuned rate": _tuned,
+    "EigenSSM against tuned rivals": functools.partial(_against_rivals, test=True),
+    "The same on validation": functools.partial(_against_rivals, test=False),
     "Ablation": _ablation,
 }
 
@@ -100,27 +88,26 @@ def tables(records: Records) -> dict[str, str]:
 
 def plot(path: Path, records: Records) -> None:
     """Draw the median test error against the steps, if some workload has both optimizers' runs."""
-    fields = {x: field for x, field in records.items() if {ADAM, EIGEN} <= field.keys()}
-    if not (fields := {x: fields[x] for x in fields if WORKLOADS[x].part == MAIN} or fields):
+    if not (fields := {x: field for x, field in records.items() if {ADAMW, EIGEN} <= field.keys()}):
         return
-    columns = min(len(fields), 5)
+    columns = min(len(fields), 6)
     rows = math.ceil(len(fields) / columns)
     figure = Figure(figsize=(max(2.5 * columns, 6), 2.3 * rows + 0.7), layout="constrained")
-    lines = {"EigenSSM, nothing tuned": (EIGEN, "default"), "Adam, tuned": (ADAM, "tuned")}
     for i, (workload, field) in enumerate(fields.items(), 1):
         axes, unit = figure.add_subplot(rows, columns, i), WORKLOADS[workload].unit
-        for label, (name, stage) in lines.items():
-            curve = unit * measures.median_curve(field[name].stage(stage))
+        last = []
+        for name in filter(field.__contains__, (EIGEN, *RIVALS[:2])):
+            curve = unit * measures.median_curve(_runs(field[name], test=True))
             steps = np.arange(1, len(curve) + 1) * field[name].settings["steps"] / len(curve)
-            axes.plot(steps, curve, ".-", label=label)
-        axes.axhline(
-            curve[-1], color="grey", linestyle="--", linewidth=1, label="Adam's last error"
-        )
-        axes.set(title=workload, xlim=(0, None))
+            label = f"{name}, {'nothing ' * (name == EIGEN)}tuned"
+            axes.plot(steps, curve, ".-", label=label, zorder=2 + (name == EIGEN))
+            last.append(curve[-1])
+        axes.axhline(last[1], color="grey", linestyle="--", linewidth=1, label="AdamW's last error")
+        axes.set(title=_name(workload), xlim=(0, None))
         axes.grid(alpha=0.3)
     figure.supxlabel("steps")
     figure.supylabel("test error")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=3)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside upper center", ncols=4)
     figure.savefig(path, dpi=100)
 
 
@@ -131,12 +118,14 @@ def summary(records: Records) -> list[dict[str, Any]]:
         return measures.median_error(runs) if runs else math.nan
 
     def row(record: StudyRecord) -> dict[str, Any]:
-        rate = measures.best_rate(record.sweep) if record.sweep else math.nan
+        sweep = record.by_setting("sweep")
+        rate, decay = measures.best(sweep) if sweep else (math.nan, math.nan)
         return {
             "workload": record.workload,
             "optimizer": record.optimizer,
             "tuned_rate": rate,
-            "validation_error": median(record.sweep.get(rate, [])),
+            "tuned_decay": decay,
+            "validation_error": median(_runs(record, test=False)),
             "test_error": median(record.stage("tuned")),
             "test_error_at_defaults": median(record.stage("default")),
             "diverged": sum(run.diverged for run in record.stage("sweep")),

@@ -1,8 +1,8 @@
 """Study records on disk: one file of JSON lines for each workload and optimizer.
 
 The first line holds `format`, `workload`, `optimizer` and `settings`, and each further line is a
-`Run`. Format 1 lacks `cpu_seconds`. The file is named by a hash of the settings, so that changed
-ones start afresh.
+`Run`. Format 1 lacks `cpu_seconds`, and formats 1 and 2 lack `decay`. The file is named
+by a hash of the settings, so that changed ones start afresh.
 """
 
 import dataclasses
@@ -10,11 +10,21 @@ import json
 import math
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from keras_ssm.experiments import records
 
-FORMAT = 2
+FORMAT = 3
+
+
+class Setting(NamedTuple):
+    """What is tuned: the peak of the rate, and AdamW's weight decay."""
+
+    rate: float
+    decay: float = 0.0
+
+    def __str__(self) -> str:
+        return f"{self.rate:.2g}" + (f", decay {self.decay:.2g}" if self.decay else "")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,12 +32,13 @@ class Run:
     """One training run.
 
     Attributes:
-        stage: `sweep` is scored on validation, `tuned` and `default` on the test split.
+        stage: `sweep` and `validation` are scored on validation, `tuned` and `default` on the test
+            split. The second of each pair is at the optimizer's defaults.
         errors: At even intervals, or the last alone. None if it blew up.
         diverged: Whether it blew up, or ended no better than the best constant answer.
-        dropped: The share of momentum dropped, where that was measured or set.
         versions: The software that ran it.
         cpu_seconds: The processor time of its steps, without compiling and scoring.
+        dropped: The share of momentum dropped, which some records of formats 1 and 2 hold.
     """
 
     stage: str
@@ -35,16 +46,27 @@ class Run:
     seed: int
     errors: list[float | None]
     diverged: bool
-    dropped: float | None
     seconds: float
     versions: str
     cpu_seconds: float | None = None
+    decay: float = 0.0
+    dropped: float | None = None
+
+    @property
+    def setting(self) -> Setting:
+        return Setting(self.rate, self.decay)
+
+    @property
+    def failed(self) -> bool:
+        return self.diverged
 
     @property
     def error(self) -> float:
         """The last error, which is infinite after a divergence."""
         last = self.errors[-1]
         return math.inf if self.diverged or last is None else last
+
+    score = error
 
 
 @dataclasses.dataclass
@@ -80,17 +102,17 @@ class StudyRecord:
         """Return the runs of a stage, in the order of their seeds."""
         return sorted((run for run in self.runs if run.stage == stage), key=lambda run: run.seed)
 
+    def by_setting(self, stage: str) -> dict[Setting, list[Run]]:
+        """Return the runs of a stage for each setting that has all the seeds, from the lowest."""
+        runs = self.stage(stage)
+        found = {s: [x for x in runs if x.setting == s] for s in sorted({x.setting for x in runs})}
+        most = max(map(len, found.values()), default=0)
+        return {setting: runs for setting, runs in found.items() if len(runs) == most}
+
     @property
     def sweep(self) -> dict[float, list[Run]]:
-        """The sweep's runs for each rate, without the rates that only the first seed tried."""
-        found = self.by_rate("sweep")
-        most = max(map(len, found.values()), default=0)
-        return {rate: runs for rate, runs in found.items() if len(runs) == most}
-
-    def by_rate(self, stage: str) -> dict[float, list[Run]]:
-        """Return the runs of a stage for each rate, from the lowest."""
-        runs = self.stage(stage)
-        return {r: [x for x in runs if x.rate == r] for r in sorted({x.rate for x in runs})}
+        """The sweep's runs for each rate, where nothing else is tuned."""
+        return {setting.rate: runs for setting, runs in self.by_setting("sweep").items()}
 
 
 Records = Mapping[str, Mapping[str, StudyRecord]]  # By workload, then by optimizer.

@@ -1,9 +1,10 @@
 """One training run from one compiled JAX step, which all rates and seeds of an optimizer share."""
 
 import functools
+import itertools
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -11,21 +12,15 @@ import keras
 import numpy as np
 from jax import numpy as jnp
 
-from keras_ssm.experiments.data import Split
+from keras_ssm.experiments.data import Data, Split, batches
 from keras_ssm.experiments.study.workloads import Task, Workload
 
-WARM_UP, CHECKS = 0.05, 10
+CHECKS = 10
 _SCORED_AT_ONCE = 500
 
 Arrays = list[Any]
-# From the optimizer's state, the gradients, the weights and the rate, to new weights and state.
+# From the optimizer's state, the gradients, the weights and a setting, to new weights and state.
 Update = Callable[[Any, Arrays, Arrays, Any], tuple[Arrays, Any]]
-
-
-def schedule(steps: int, decay: bool = True) -> np.ndarray:
-    """Return each step's share of the rate: a linear warm-up, and then a linear decay or none."""
-    t, warm = np.arange(steps), math.ceil(WARM_UP * steps)
-    return np.minimum((t + 1) / warm, (steps - t) / (steps - warm) if decay else 1.0)
 
 
 class Trainer:
@@ -34,7 +29,6 @@ class Trainer:
     def __init__(self, workload: Workload, task: Task) -> None:
         self.workload, self.task = workload, task
         self._models: dict[int, keras.Model] = {}
-        self._train = jax.device_put((task.train.x, task.train.y))
         self._outputs = jax.jit(functools.partial(self._call, training=False))
 
     def model(self, seed: int) -> keras.Model:
@@ -47,11 +41,11 @@ class Trainer:
     def compile(self, update: Update) -> Callable[..., Any]:
         """Return the step that `run` takes."""
 
-        def step(carry: Any, rows: Any, rate: Any, train: Any) -> Any:
+        def step(carry: Any, x: Any, y: Any, setting: Any) -> Any:
             weights, others, state = carry
             gradient = jax.value_and_grad(self._loss, has_aux=True)
-            (loss, others), grads = gradient(weights, others, *(x[rows] for x in train))
-            weights, state = update(state, grads, weights, rate)
+            (loss, others), grads = gradient(weights, others, x, y)
+            weights, state = update(state, grads, weights, setting)
             return (weights, others, state), loss
 
         self.model(0)  # A model cannot be built while JAX traces.
@@ -62,7 +56,7 @@ class Trainer:
         self,
         step: Callable[..., Any],
         state: Any,
-        rates: np.ndarray,
+        settings: np.ndarray,
         seed: int,
         test: bool = False,
         scored: Callable[[Arrays, Any], Arrays] = lambda weights, _: weights,
@@ -73,7 +67,7 @@ class Trainer:
         The seconds leave out scoring, and the first step, which may compile.
 
         Args:
-            rates: The rate of each step.
+            settings: What the update gets in each step.
             test: Whether to score on the test split, or on validation.
             scored: Gives the weights to score, from the trained ones and the state.
             curve: Whether to score `CHECKS` times, or at the end alone.
@@ -83,28 +77,35 @@ class Trainer:
         kinds = (model.trainable_variables, model.non_trainable_variables)
         carry = jax.tree.map(jnp.array, (*([x.value for x in kind] for kind in kinds), state))
         split = self.task.test if test else self.task.validation
-        plan = zip(self.batches(seed), rates.astype("float32"), strict=True)
+        plan = zip(self.batches(seed), settings.astype("float32"), strict=False)
         seconds = start = 0.0
-        for number, (rows, rate) in enumerate(plan, 1):
-            carry, loss = step(carry, rows, rate, self._train)
+        for number, ((x, y), setting) in enumerate(plan, 1):
+            carry, loss = step(carry, x, y, setting)
             weights, others, state = carry
-            checked = number % (len(rates) // CHECKS) == 0
+            checked = number % (len(settings) // CHECKS) == 0
             if number == 1 or checked:
                 jax.block_until_ready(carry)
                 seconds += time.process_time() - start if number > 1 else 0.0
                 if not math.isfinite(loss):
                     return [*errors, math.inf], seconds
-                if checked and (curve or number == len(rates)):
+                if checked and (curve or number == len(settings)):
                     errors.append(self._error(scored(weights, state), others, split))
                 start = time.process_time()
         return errors, seconds
 
-    def batches(self, seed: int) -> np.ndarray:
-        """Return the rows of each step: one shuffled pass over the data after another."""
-        shape, count = (self.workload.steps, self.workload.batch_size), len(self.task.train)
-        random, size = np.random.default_rng(seed), math.prod(shape)
-        passes = [random.permutation(count) for _ in range(math.ceil(size / count))]
-        return np.concatenate(passes)[:size].reshape(shape).astype("int32")
+    def batches(self, seed: int) -> Iterator[tuple[Any, ...]]:
+        """Yield each step's inputs and targets: one shuffled pass over the data after another."""
+        task, size = self.task, self.workload.batch_size
+        if task.augment:
+            data = Data("", task.train, task.validation, augment=True)
+            for epoch in itertools.count():
+                found = batches.training(data, size, seed, epoch)
+                yield from (found[i] for i in range(len(task.train) // size))
+        steps, count, random = self.workload.steps, len(task.train), np.random.default_rng(seed)
+        passes = [random.permutation(count) for _ in range(math.ceil(steps * size / count))]
+        for t, rows in enumerate(np.concatenate(passes)[: steps * size].reshape(steps, size)):
+            split = task.later if task.later and t >= (self.workload.turn or 0) else task.train
+            yield split.x[rows], split.y[rows]
 
     def guessing_error(self, test: bool) -> float:
         """Return the error of the best constant answer."""

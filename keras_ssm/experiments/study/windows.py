@@ -41,7 +41,7 @@ class Result:
     @classmethod
     def of(cls, record: StudyRecord, reference: StudyRecord) -> "Result":
         sweep, target = record.sweep, measures.target(reference.sweep)
-        swept, best = [run for runs in sweep.values() for run in runs], measures.best_rate(sweep)
+        swept, best = [run for runs in sweep.values() for run in runs], measures.best(sweep)
         return cls(
             list(sweep),
             measures.window(sweep, target),
@@ -91,7 +91,7 @@ _CELLS: dict[str, Callable[[Result], str]] = {
 
 def _against_rivals(field: Mapping[str, Result]) -> dict[str, str]:
     ours, momentum, clipped = field[SWITCHED], field[MOMENTUM], field[CLIPPED]
-    gap, noise = measures.paired_gap(ours.tuned, momentum.tuned)
+    gap, noise = measures.gap(ours.tuned, momentum.tuned)
     with np.errstate(all="ignore"):
         widths = np.divide(ours.width, [momentum.width, clipped.width])
         steps = np.divide(ours.steps, momentum.steps)
@@ -145,7 +145,7 @@ def plot(path: Path, records: Records) -> None:
     figure.supxlabel("learning rate (a line breaks where a seed diverged; dashes: the target)")
     for i, (workload, field) in enumerate(records.items(), 1):
         axes = figure.add_subplot(rows, columns, i)
-        found = {name: measures.outcomes(record.sweep) for name, record in field.items()}
+        found = {name: record.sweep for name, record in field.items()}
         handles = sweeps.draw(axes, found, False, bold=(SWITCHED, MOMENTUM), ranges=False)
         limit = measures.target(field[MOMENTUM].sweep)
         if math.isfinite(limit):

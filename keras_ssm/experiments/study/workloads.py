@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import keras
 import numpy as np
@@ -11,11 +12,17 @@ import numpy as np
 from keras_ssm.experiments import data
 from keras_ssm.experiments.data import Data, Split
 from keras_ssm.experiments.study import corpora, networks
-from keras_ssm.experiments.study.objectives import Classes, Evidence, Objective, Values
+from keras_ssm.experiments.study.objectives import (
+    Classes,
+    Evidence,
+    Likelihood,
+    Matches,
+    Objective,
+    Values,
+)
 
 VOCABULARY = 3000
-# The parts of the study. EigenSSM's defaults were chosen on MAIN and LONG, and then frozen.
-MAIN, HELD_OUT, LONG = "main", "held out", "long"
+PENALTY = keras.regularizers.L2(5e-4)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,18 +31,28 @@ class Sources:
 
     fashion_mnist: str
     cifar10: str
+    cifar100: str
+    mnist: str
     wordnet: Path
 
 
 @dataclasses.dataclass(frozen=True)
 class Task:
-    """A network, what it minimises, and its data."""
+    """A network, what it minimises, and its data.
+
+    Attributes:
+        augment: Whether training images are shifted and flipped at random.
+        later: What replaces the training split at the workload's `turn`.
+    """
 
     build: Callable[[], keras.Model]
     objective: Objective
     train: Split
     validation: Split
     test: Split
+    _: dataclasses.KW_ONLY
+    augment: bool = False
+    later: Split | None = None
 
     @functools.cached_property
     def digest(self) -> list[str]:
@@ -49,9 +66,12 @@ class Workload:
     Attributes:
         shift: How many doublings all grids of rates move up, to cover this workload.
         windows: Whether the study of how far a rate can be off covers it.
+        penalised: Whether the loss has an L2 penalty, under which momentum is a strong rival.
+        turn: The number of steps after which the data changes, if it does.
         unit: The factor by which tables multiply its errors.
         form: How they print them.
-        sweep_seeds: The runs for each rate, on validation.
+        held_out: Whether it had no part in choosing EigenSSM's defaults.
+        sweep_seeds: The runs for each setting of a search, on validation.
         test_seeds: The runs for each setting, on the test split.
     """
 
@@ -61,9 +81,11 @@ class Workload:
     batch_size: int
     shift: int = 0
     windows: bool = False
+    penalised: bool = False
+    turn: int | None = None
     unit: int = 100
     form: str = ".1f"
-    part: str = MAIN
+    held_out: bool = False
     sweep_seeds: int = 3
     test_seeds: int = 5
 
@@ -74,6 +96,16 @@ def _cut(split: Split, *sizes: int) -> list[Split]:
         raise ValueError(f"The study needs {2 * sum(sizes)} examples, but got {len(split)}.")
     *parts, rest = np.split(data.shuffled_rows(split), np.cumsum(sizes))
     return [split.take(rows) for rows in (rest, *parts)]
+
+
+def _shrunk(images: np.ndarray, factor: int) -> np.ndarray:
+    count, side, _, channels = images.shape
+    cells = images.reshape(count, side // factor, factor, side // factor, factor, channels)
+    return cells.mean(axis=(2, 4))
+
+
+def _pixels(source: str, pixels: str = "standardised") -> Any:
+    return data.load(source, task="classification", pixels=pixels).arrays()
 
 
 def _diamonds(_: Sources, scaled: bool = True) -> Task:
@@ -92,7 +124,7 @@ def _reconstruction(source: str, build: Callable[[int], keras.Model], objective:
     """Return the task of reproducing images, which are halved in size."""
     images = _images(source, networks.convolutional, 2000, "0-1")
     halved = (
-        x.reshape(-1, 14, 2, 14, 2).mean(axis=(2, 4)).reshape(len(x), -1)
+        _shrunk(x, 2).reshape(len(x), -1)
         for x in (images.train.x, images.validation.x, images.test.x)
     )
     return Task(lambda: build(14 * 14), objective, *(Split(x, x) for x in halved))
@@ -114,7 +146,7 @@ def _lstm(sources: Sources) -> Task:
 def _images(
     source: str, build: Callable[[], keras.Model], validation: int, pixels: str = "standardised"
 ) -> Task:
-    train, test = (Split(*pair) for pair in data.load(source, pixels=pixels).arrays())
+    train, test = (Split(*pair) for pair in _pixels(source, pixels))
     if train.x.shape[1:] != (shape := build().input_shape[1:]) or train.y.max() != 9:
         raise ValueError(f"{source} must hold images of shape {shape} in ten classes.")
     train, held = _cut(train, validation)
@@ -170,14 +202,66 @@ def _pretrained_resnet(sources: Sources) -> Task:
     return dataclasses.replace(images, build=build, test=test)
 
 
+def _language(sources: Sources) -> Task:
+    texts = np.array(corpora.definitions(sources.wordnet)[0])
+    parts = _cut(Split(texts), 500, 1000)
+    return Task(networks.language, Likelihood(), *(corpora.prose(x.x.tolist()) for x in parts))
+
+
+def _augmented(sources: Sources) -> Task:
+    images = _images(sources.cifar10, functools.partial(networks.residual, PENALTY), 3000)
+    return dataclasses.replace(images, train=images.train.take(slice(5000)), augment=True)
+
+
+def _overfit(sources: Sources) -> Task:
+    (x, y), (test_x, test_y) = _pixels(sources.cifar100)
+    if x.shape[1:] != (32, 32, 3) or y.max() != 99:
+        raise ValueError(f"{sources.cifar100} must hold images of 32 by 32 pixels in 100 classes.")
+    train, test = (Split(_shrunk(a[b < 20], 2), b[b < 20]) for a, b in ((x, y), (test_x, test_y)))
+    kept, held = _cut(train, 3600)
+    return Task(functools.partial(networks.plain, 20, PENALTY), Classes(), kept, held, test)
+
+
+def _waves(_: Sources) -> Task:
+    build = functools.partial(networks.perceptron, 4, activation="tanh")
+    return Task(build, Values(), *_cut(corpora.waves(24_000), 2000, 2000))
+
+
+def _shift(sources: Sources) -> Task:
+    def small(split: Split, *axes: int) -> Split:
+        return Split(_shrunk(split.x, 4).transpose(0, *axes, 3).reshape(len(split), -1), split.y)
+
+    images = _images(sources.mnist, networks.convolutional, 4000, "0-1")
+    later, *scored = (small(x, 2, 1) for x in (images.train, images.validation, images.test))
+    build = functools.partial(networks.perceptron, 7 * 7, 10)
+    return Task(build, Classes(), small(images.train, 1, 2), scored[0], scored[1], later=later)
+
+
+def _vision_transformer(sources: Sources) -> Task:
+    return _images(sources.fashion_mnist, networks.vision_transformer, 4000)
+
+
+def _retrieval(sources: Sources) -> Task:
+    images = _images(sources.mnist, networks.convolutional, 4000, "0-1")
+    splits = (images.train, images.validation, images.test)
+    halves = (Split(_shrunk(x.x, 2).reshape(len(x), 2, -1), x.y) for x in splits)
+    return Task(functools.partial(networks.two_towers, 7 * 14), Matches(), *halves)
+
+
+def _forecast(_: Sources) -> Task:
+    splits = (corpora.mackey_glass(count, seed) for seed, count in enumerate((30_000, 4000, 8000)))
+    return Task(networks.temporal, Values(), *splits)
+
+
 def _longer(workload: Workload) -> Workload:
     name, steps = f"long-{workload.name}", 5 * workload.steps
     return dataclasses.replace(
-        workload, name=name, steps=steps, windows=False, part=LONG, test_seeds=3
+        workload, name=name, steps=steps, windows=False, sweep_seeds=1, test_seeds=3
     )
 
 
 _prices = functools.partial(_diamonds, scaled=False)
+_slow = functools.partial(Workload, sweep_seeds=1, test_seeds=3)
 _MAIN = (
     Workload("regression", _diamonds, steps=4000, batch_size=64, shift=1, windows=True, form=".2f"),
     Workload("cnn", _cnn, steps=2000, batch_size=32, windows=True),
@@ -187,13 +271,21 @@ _MAIN = (
     Workload("prices", _prices, steps=4000, batch_size=64, shift=3, unit=1, form=".0f"),
     Workload("autoencoder", _autoencoder, steps=1500, batch_size=64, shift=1, form=".2f"),
     Workload("lstm", _lstm, steps=800, batch_size=16, shift=4),
-    Workload("recommender", _recommender, steps=1500, batch_size=256, shift=2),
+    Workload("recommender", _recommender, steps=1500, batch_size=256, shift=2, penalised=True),
     Workload("vae", _vae, steps=1500, batch_size=64, shift=2, unit=1),
+    Workload("waves", _waves, steps=1200, batch_size=500, shift=3, form=".2f"),
+    Workload("shift", _shift, steps=15_100, batch_size=32, shift=2, turn=15_000),
+    _slow("language", _language, steps=5000, batch_size=16, shift=1, unit=1, form=".3f"),
+    _slow("augmented", _augmented, steps=8000, batch_size=32, shift=2, penalised=True),
+    _slow("overfit", _overfit, steps=6000, batch_size=64, shift=2, penalised=True),
 )
-_held_out = functools.partial(Workload, part=HELD_OUT, test_seeds=3)
+_held_out = functools.partial(Workload, held_out=True, test_seeds=3)
 _HELD_OUT = (
     _held_out("denoiser", _denoiser, steps=600, batch_size=16, shift=2, form=".2f"),
     _held_out("pretrained-resnet", _pretrained_resnet, steps=200, batch_size=16, sweep_seeds=1),
+    _held_out("vision-transformer", _vision_transformer, steps=4000, batch_size=16, sweep_seeds=1),
+    _held_out("retrieval", _retrieval, steps=4000, batch_size=64, shift=1, sweep_seeds=1),
+    _held_out("forecast", _forecast, steps=4000, batch_size=32, shift=1, form=".2f", sweep_seeds=1),
 )
 _LONG = [_longer(x) for x in _MAIN if x.name in ("regression", "cnn", "autoencoder")]
 WORKLOADS = {workload.name: workload for workload in (*_MAIN, *_HELD_OUT, *_LONG)}
