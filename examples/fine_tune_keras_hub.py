@@ -1,36 +1,40 @@
-"""Fine-tune a pretrained ResNet-18 from keras-hub. It needs the `hub` extra and a network."""
+"""Fine-tune MiniLM from keras-hub, in full and with LoRA. It needs the `hub` extra."""
 
 import keras
 import keras_hub
 import numpy as np
 
 import keras_ssm
-from keras_ssm.experiments import data
 
-keras.utils.set_random_seed(0)
-splits = data.load("fashion_mnist_small").subset(train=640, test=320).arrays()
-train, test = ((keras.ops.image.resize(np.repeat(x, 3, -1), (64, 64)), y) for x, y in splits)
-model = keras_hub.models.ImageClassifier.from_preset(
-    "hf://timm/resnet18.a1_in1k", num_classes=10, preprocessor=None
-)
+PRESET = "hf://sentence-transformers/all-MiniLM-L6-v2"
+KINDS = [
+    "dog cat horse sheep goat lion tiger wolf fox bear rabbit deer",
+    "bread rice soup cheese cake pasta butter salad pizza pie noodles yogurt",
+    "hammer drill saw wrench chisel axe shovel pliers knife rake screwdriver ladder",
+    "car bus train truck bicycle tram boat ship taxi van plane scooter",
+]
+FRAMES = ["I saw the {}", "where is the {}?", "this {} is ours", "a word about the {}"]
+tokens = keras_hub.models.TextClassifierPreprocessor.from_preset(PRESET, sequence_length=8)
 
 
-def fit(rate):
+def sentences(part):
+    """Return tokens and the kind of thing that they name, for a part of each kind's words."""
+    pairs = [(word, i) for i, kind in enumerate(KINDS) for word in kind.split()[part]]
+    texts, labels = zip(*((x.format(word), i) for word, i in pairs for x in FRAMES), strict=True)
+    return keras.tree.map_structure(np.array, tokens(list(texts))), np.array(labels)
+
+
+def fine_tune(optimizer, lora_rank=None):
+    keras.utils.set_random_seed(0)
+    model = keras_hub.models.TextClassifier.from_preset(PRESET, num_classes=4, preprocessor=None)
+    if lora_rank:  # Before `compile`, because it changes which weights train.
+        model.backbone.enable_lora(lora_rank)
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
-    # Whenever `trainable` changes, compile again with a new optimizer.
-    model.compile(optimizer=keras_ssm.SSM(rate), loss=loss, metrics=["accuracy"])
-    model.fit(*train, batch_size=32, epochs=2, verbose=2)
+    model.compile(optimizer=optimizer, loss=loss, metrics=["accuracy"])
+    model.fit(*sentences(slice(8)), batch_size=16, epochs=3, verbose=2)
+    return model.evaluate(*sentences(slice(8, None)), verbose=0)[1]  # On words it has not seen.
 
 
-pretrained = model.backbone.get_weights()
-model.backbone.trainable = False
-fit(0.02)
-assert all(map(np.array_equal, model.backbone.get_weights(), pretrained)), "the frozen one changed"
-print(f"with the backbone frozen: {model.evaluate(*test, verbose=0)[1]:.3f}")
-
-model.backbone.trainable = True
-for layer in model.backbone.layers:  # So few images would spoil the pretrained statistics.
-    layer.trainable = not isinstance(layer, keras.layers.BatchNormalization)
-fit(0.001)
-assert not all(map(np.array_equal, model.backbone.get_weights(), pretrained)), "it is unchanged"
-print(f"held-out accuracy: {model.evaluate(*test, verbose=0)[1]:.3f}")
+print(f"with LoRA, held-out accuracy: {fine_tune(keras_ssm.EigenSSM(), lora_rank=8):.3f}")
+# The ceiling keeps each pretrained weight from moving more than 2e-4 in a step.
+print(f"in full, held-out accuracy: {fine_tune(keras_ssm.EigenSSM(2e-4)):.3f}")

@@ -40,7 +40,9 @@ def test_several_devices():
 @on("tensorflow")
 @pytest.mark.skipif(not importlib.util.find_spec("keras_hub"), reason="needs the hub extra")
 def test_fine_tune_keras_hub():
-    assert accuracy(python(EXAMPLES / "fine_tune_keras_hub.py").stdout) > 0.6
+    lines = python(EXAMPLES / "fine_tune_keras_hub.py").stdout.splitlines()
+    lora, full = (accuracy(line) for line in lines if "held-out" in line)
+    assert min(lora, full) > 0.6
 
 
 @on("torch")

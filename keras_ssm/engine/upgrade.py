@@ -48,7 +48,7 @@ def _share_gain(arrays: dict[str, np.ndarray], forms: Sequence[Form]) -> None:
         arrays[f"{i}.activity"] = np.array([1.0, 0.0, 0.0])
     level = np.mean([x[0] - 2 for i, x in found.items() if not forms[i].table] or gain.START)
     peak = max(x[-1] for x in found.values())
-    default = np.allclose([peak, arrays.get("learning_rate", 0)], gain.CEILING)
+    default = np.allclose(np.array([peak, arrays.get("learning_rate", 0)]), gain.CEILING)
     scalars = {"log_gain": level, "mean_log_gain": level, "peak_rate": 0 if default else peak}
     scalars["highest_ceiling"] = peak
     arrays |= {f"model.{name}": np.array(x) for name, x in scalars.items()}

@@ -91,7 +91,7 @@ class TensorFlowRunner(Runner):
         # One XLA function cannot span devices.
         device = dense[0].sources[WEIGHT].device
         fused = [x for x in dense if x.sources[WEIGHT].device == device and xla.works_on(device)]
-        rest = sorted(set(batches) - set(fused), key=lambda batch: batch.members)
+        rest = sorted(set(batches) - set(fused), key=lambda batch: list(batch.members))
         results = dict(zip(rest, super().map(job, rest, scalars) if rest else (), strict=True))
         if fused:
             results |= zip(fused, xla.run(super().map, job, fused, scalars), strict=True)
