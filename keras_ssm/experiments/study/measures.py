@@ -52,7 +52,10 @@ def untried(sweep: Mapping[Setting, Sequence[Run]], decays: bool) -> list[Settin
     """
     rate, decay = best(sweep)
     if all(run.diverged for runs in sweep.values() for run in runs):
-        return [Setting(min(sweep).rate / 2, decay)]
+        # Runs that are no better than a constant answer may be too slow rather than too fast.
+        ends = {setting: runs[0].errors[-1] or math.inf for setting, runs in sweep.items()}
+        slow = ends[max(sweep)] == min(ends.values()) < math.inf
+        return [Setting(max(sweep).rate * 2 if slow else min(sweep).rate / 2, decay)]
     near = [Setting(rate / 2, decay), Setting(rate * 2, decay)]
     if decays:
         place = DECAYS.index(decay)

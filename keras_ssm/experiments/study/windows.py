@@ -15,6 +15,8 @@ from keras_ssm.experiments.study.contenders import CLIPPED, CONTENDERS, MOMENTUM
 from keras_ssm.experiments.study.records import Records, Run, StudyRecord
 from keras_ssm.experiments.study.workloads import WORKLOADS
 
+WIDTHS = "Window: its highest rate over its lowest, and its ends"
+
 
 def covered(records: Records) -> Records:
     """Return the records that have a whole grid of rates."""
@@ -80,7 +82,7 @@ def _errors(runs: list[Run]) -> str:
 
 
 _CELLS: dict[str, Callable[[Result], str]] = {
-    "Window: its highest rate over its lowest, and its ends": _window,
+    WIDTHS: _window,
     "Test error at the best rate of the grid": lambda x: _errors(x.tuned),
     "Best rate of the grid": lambda x: f"{x.best_rate:.2g}{x.edge(x.best_rate)}",
     "Steps to the target": lambda x: f"{x.steps:.0f}" if math.isfinite(x.steps) else "never",
