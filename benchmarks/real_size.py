@@ -1,6 +1,6 @@
 """EigenSSM against tuned rivals on larger models, through `fit`.
 
-    python benchmarks/real_size.py minilm minilm-lora --steps 200 --seeds 3
+    python benchmarks/real_size.py language minilm minilm-lora
 
 It needs the `hub` and `study` extras. Each run has a process and a file of its own, so the
 seconds include compiling, the peak memory is that run's, and a rerun makes only what is missing.
@@ -13,13 +13,14 @@ import functools
 import json
 import multiprocessing
 import resource
-import statistics
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 import keras
 import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 import keras_ssm
 from keras_ssm.experiments import records, report, schedules, settings, sweeps
@@ -31,6 +32,7 @@ from keras_ssm.experiments.study.records import Run, Setting
 MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"
 DISTILBERT = "hf://distilbert/distilbert-base-uncased"
 CEILING, BASE_RATE = "EigenSSM, ceiling", "EigenSSM, base rate"
+MEASURED = ("test", "seconds", "peak_mb", "moved")
 Splits = list[tuple[Any, np.ndarray]]
 
 
@@ -45,11 +47,13 @@ class Problem:
     """
 
     make: Callable[[Split, int], tuple[keras.Model, Splits]]
+    steps: int
     batch_size: int
     rivals: Mapping[str, float]
     decay: float
     checks: int
     metric: str
+    seeds: int = 1
 
 
 def language(nouns: Split, count: int) -> tuple[keras.Model, Splits]:
@@ -76,11 +80,13 @@ def classifier(preset: str, rank: int, nouns: Split, count: int) -> tuple[keras.
 def _fine_tuning(preset: str, rank: int, rate: float) -> Problem:
     make = functools.partial(classifier, preset, rank)
     rivals = {"AdamW": rate} | ({BASE_RATE: 0.032} if rank else {CEILING: rate})
-    return Problem(make, 16, rivals, decay=0.01, checks=1, metric="accuracy")
+    return Problem(make, 200, 16, rivals, decay=0.01, checks=1, metric="accuracy", seeds=3)
 
 
 PROBLEMS = {
-    "language": Problem(language, 64, {"AdamW": 2e-3, "Muon": 4e-3}, 0.1, checks=10, metric="loss"),
+    "language": Problem(
+        language, 500, 64, {"AdamW": 2e-3, "Muon": 4e-3}, 0.1, checks=10, metric="loss"
+    ),
     "minilm": _fine_tuning(MINILM, 0, 4e-4),
     "minilm-lora": _fine_tuning(MINILM, 8, 8e-3),
     "distilbert": _fine_tuning(DISTILBERT, 0, 1e-4),
@@ -131,16 +137,15 @@ def train(wordnet: Path, problem: str, name: str, setting: Setting, steps: int, 
 
 def stored(args: argparse.Namespace, problem: str, name: str, setting: Setting, seed: int) -> Any:
     """Return a run from its file, after making it if need be."""
-    key = {"problem": problem, "steps": args.steps, "seed": seed, "setting": setting}
-    key["optimizer"] = settings.of_optimizer(optimizer(name, setting, args.steps))
+    steps = args.steps or PROBLEMS[problem].steps
+    key = {"problem": problem, "steps": steps, "seed": seed, "setting": setting}
+    key["optimizer"] = settings.of_optimizer(optimizer(name, setting, steps))
     path = args.out / "runs" / f"{problem}-{records.slug(name)}-{records.digest(key)}.json"
     if not path.exists():
         with concurrent.futures.ProcessPoolExecutor(
             1, multiprocessing.get_context("spawn")
         ) as pool:
-            run = pool.submit(
-                train, args.wordnet, problem, name, setting, args.steps, seed
-            ).result()
+            run = pool.submit(train, args.wordnet, problem, name, setting, steps, seed).result()
         text = json.dumps(key | {"versions": records.versions()} | run)
         path.parent.mkdir(parents=True, exist_ok=True)
         records.replace(path, lambda file: file.write(f"{text}\n".encode()))
@@ -158,33 +163,48 @@ def tuned(args: argparse.Namespace, problem: str, name: str) -> Setting:
     return measures.best(sweep)
 
 
-def rows(args: argparse.Namespace, problem: str) -> list[report.Row]:
-    """Return each optimizer's medians on the test split."""
-    field = {"EigenSSM": Setting(0.0)} | {
-        x: tuned(args, problem, x) for x in PROBLEMS[problem].rivals
-    }
+def race(args: argparse.Namespace, problem: str, axes: Axes) -> list[report.Row]:
+    """Draw each optimizer's median test error against the seconds, and return its row."""
+    rivals = {name: tuned(args, problem, name) for name in PROBLEMS[problem].rivals}
     found: list[report.Row] = []
-    for name, setting in field.items():
-        runs = [stored(args, problem, name, setting, seed) for seed in range(args.seeds)]
+    for name, setting in ({"EigenSSM": Setting(0.0)} | rivals).items():
+        runs = [
+            stored(args, problem, name, setting, seed)
+            for seed in range(args.seeds or PROBLEMS[problem].seeds)
+        ]
+        median = {key: np.median([run[key] for run in runs], axis=0) for key in MEASURED}
+        label = f"{name} {setting.rate:g}" if setting.rate else name
+        axes.plot(np.cumsum(median["seconds"]), median["test"], "o-", markersize=4, label=label)
         found.append(
             {
                 "Run": problem,
-                "Optimizer": f"{name} at {setting.rate:g}" if setting.rate else name,
+                "Optimizer": label,
                 "Test error": sweeps.show([run["test"][-1] for run in runs], False),
-                "Seconds": round(statistics.median(sum(run["seconds"]) for run in runs)),
-                "Peak MB": round(statistics.median(run["peak_mb"] for run in runs)),
-                "Moved": f"{statistics.median(run['moved'] for run in runs):.2g}",
+                "Seconds": round(median["seconds"].sum()),
+                "Peak MB": round(median["peak_mb"]),
+                "Moved": f"{median['moved']:.2g}",
             }
         )
+    unit = "loss" if PROBLEMS[problem].metric == "loss" else "% wrong"
+    axes.set(title=problem, xlabel="seconds, with compiling", ylabel=f"test {unit}", xlim=(0, None))
+    axes.grid(alpha=0.3)
+    axes.legend(fontsize=8)
     return found
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("problems", nargs="+", choices=PROBLEMS)
-    parser.add_argument("--steps", type=int, default=200, help="a multiple of 10")
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--steps", type=int, help="a multiple of 10 (default: 500 or 200)")
+    parser.add_argument("--seeds", type=int, help="default: 1 for language, and else 3")
     parser.add_argument("--wordnet", type=Path, default=Path("/usr/share/wordnet/data.noun"))
     parser.add_argument("--out", type=Path, default=Path("results/real-size"))
     arguments = parser.parse_args()
-    print(report.table([row for x in arguments.problems for row in rows(arguments, x)]))
+    figure = Figure(figsize=(4 * len(arguments.problems), 3.4), layout="constrained")
+    panels = zip(
+        arguments.problems,
+        figure.subplots(1, len(arguments.problems), squeeze=False)[0],
+        strict=True,
+    )
+    print(report.table([row for panel in panels for row in race(arguments, *panel)]))
+    figure.savefig(arguments.out / "seconds.png", dpi=100)
