@@ -1,18 +1,18 @@
 site_name: keras_ssm
 theme: readthedocs
 nav:
-  - index.md
+  - Which optimizer?: index.md
   - EigenSSM: eigen.md
   - The study: study.md
+  - Speed: speed.md
+  - The paper, rerun: paper.md
   - Formulas: formulas.md
   - Keras features: features.md
   - Saving and resuming: saving.md
-  - Watching the switch: monitor.md
+  - Watching a run: monitor.md
   - Your own rules: rules.md
   - Commands: commands.md
   - Your own data: data.md
-  - The paper, rerun: paper.md
-  - Speed: speed.md
   - API reference: api.md
   - Development: development.md
 markdown_extensions:
