@@ -186,9 +186,10 @@ def race(args: argparse.Namespace, problem: str, axes: Axes) -> list[report.Row]
             }
         )
     unit = "loss" if PROBLEMS[problem].metric == "loss" else "% wrong"
-    axes.set(title=problem, xlabel="seconds, with compiling", ylabel=f"test {unit}", xlim=(0, None))
+    axes.set(title=problem, xlabel="seconds, with compiling", ylabel=f"test {unit}")
+    axes.set_xlim(0, 1.1 * axes.dataLim.x1)
     axes.grid(alpha=0.3)
-    axes.legend(fontsize=8)
+    axes.legend(fontsize=8, loc="lower left")
     return found
 
 
