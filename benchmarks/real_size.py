@@ -26,7 +26,7 @@ import keras_ssm
 from keras_ssm.experiments import records, report, schedules, settings, sweeps
 from keras_ssm.experiments.data import Split, shuffled_rows
 from keras_ssm.experiments.speed.timing import clock
-from keras_ssm.experiments.study import corpora, measures, networks
+from keras_ssm.experiments.study import contenders, corpora, measures, networks
 from keras_ssm.experiments.study.records import Run, Setting
 
 MINILM = "hf://sentence-transformers/all-MiniLM-L6-v2"
@@ -103,8 +103,7 @@ def optimizer(name: str, setting: Setting, steps: int) -> keras.Optimizer:
         )
     rate = schedules.cosine(setting.rate, steps)
     if name == "Muon":
-        excluded = [networks.HEAD, "positions"]
-        return keras_ssm.Muon(rate, weight_decay=setting.decay, exclude_layers=excluded)
+        return contenders.muon(learning_rate=rate, weight_decay=setting.decay)
     adamw = keras.optimizers.AdamW(rate, setting.decay)
     adamw.exclude_from_weight_decay(var_names=["bias", "gamma", "beta"])
     return adamw
@@ -123,7 +122,7 @@ def train(wordnet: Path, problem: str, name: str, setting: Setting, steps: int, 
     before = [keras.ops.convert_to_numpy(weight) for weight in model.trainable_weights]
     found: dict[str, Any] = {"validation": [], "test": [], "seconds": []}
     for rows in np.split(np.random.default_rng(seed).permutation(len(y)), chosen.checks):
-        part, start = keras.tree.map_structure(lambda a, rows=rows: a[rows], (x, y)), clock()
+        part, start = Split(x, y).take(rows).parts, clock()
         model.fit(*part, chosen.batch_size, shuffle=False, verbose=0)
         found["seconds"].append(round(clock() - start, 1))
         for key, split in zip(("validation", "test"), scored, strict=True):
@@ -154,13 +153,13 @@ def stored(args: argparse.Namespace, problem: str, name: str, setting: Setting, 
 
 def tuned(args: argparse.Namespace, problem: str, name: str) -> Setting:
     """Halve and double a rival's rate on validation, until the best has a worse one each side."""
-    sweep: dict[Setting, list[Run]] = {}
-    waiting = [Setting(PROBLEMS[problem].rivals[name], PROBLEMS[problem].decay)]
-    while waiting:
-        errors = stored(args, problem, name, waiting[0], 0)["validation"]
-        sweep[waiting[0]] = [Run("sweep", waiting[0].rate, 0, errors, False, 0.0, "")]
-        waiting = measures.untried(sweep, decays=False)
-    return measures.best(sweep)
+
+    def runs_at(setting: Setting) -> list[Run]:
+        errors = stored(args, problem, name, setting, 0)["validation"]
+        return [Run("sweep", setting.rate, 0, errors, False, 0.0, "")]
+
+    start = Setting(PROBLEMS[problem].rivals[name], PROBLEMS[problem].decay)
+    return measures.best(measures.search(start, runs_at, decays=False))
 
 
 def race(args: argparse.Namespace, problem: str, axes: Axes) -> list[report.Row]:

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import keras
 from keras import optimizers
@@ -62,9 +63,9 @@ def _sign_switch() -> keras.Optimizer:
     return Composed(ssm.get_config()["learning_rate"], ssm.first, switch=rules.Sign())
 
 
-def _muon() -> keras.Optimizer:
+def muon(**settings: Any) -> keras.Optimizer:
     """Return Muon as its authors ask, with tables and the output layer left to AdamW."""
-    return Muon(exclude_layers=[HEAD, "positions"])
+    return Muon(exclude_layers=[HEAD, "positions"], **settings)
 
 
 def _fixed_rate() -> keras.Optimizer:
@@ -86,7 +87,7 @@ CONTENDERS = {
         Contender("Adam", optimizers.Adam, 0.002),
         Contender("ScheduleFreeAdamW", optimizers.ScheduleFreeAdamW, 0.005, schedule_free=True),
         _racer(ADAMW, optimizers.Adam, 0.004, decay=0.04),
-        _racer(MUON, _muon, 0.004),
+        _racer(MUON, muon, 0.004),
         _racer(EIGEN, EigenSSM, None),
         _ablation("No rotation", functools.partial(EigenSSM, block=1)),
         _ablation("No gain", _fixed_rate),

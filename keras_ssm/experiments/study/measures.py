@@ -3,7 +3,7 @@
 import itertools
 import math
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -16,6 +16,7 @@ Sweep = Mapping[float, Sequence[Run]]
 Key = TypeVar("Key")
 MARGIN = 1.1
 DECAYS = (0.0, 0.01, 0.04, 0.16, 0.64, 2.56, 10.24)
+_MOST_SETTINGS = 60
 
 
 def median_error(runs: Sequence[Run]) -> float:
@@ -61,6 +62,18 @@ def untried(sweep: Mapping[Setting, Sequence[Run]], decays: bool) -> list[Settin
         place = DECAYS.index(decay)
         near += [Setting(rate, x) for x in DECAYS[max(place - 1, 0) : place + 2]]
     return [setting for setting in near if setting not in sweep]
+
+
+def search(
+    start: Setting, runs_at: Callable[[Setting], list[Run]], decays: bool
+) -> dict[Setting, list[Run]]:
+    """Move to the best setting so far, until all its neighbours have run."""
+    found: dict[Setting, list[Run]] = {}
+    waiting = [start]
+    while waiting and len(found) < _MOST_SETTINGS:
+        found[waiting[0]] = runs_at(waiting[0])
+        waiting = untried(found, decays)
+    return found
 
 
 def target(reference: Sweep) -> float:

@@ -19,7 +19,6 @@ from keras_ssm.experiments.study.records import Run, Setting, StudyRecord
 from keras_ssm.experiments.study.training import Arrays, Trainer
 
 VALIDATION_SEEDS, TEST_SEEDS = range(3), range(10, 15)
-_MOST_SETTINGS = 60
 
 
 class Trials:
@@ -66,13 +65,10 @@ class Trials:
         return record
 
     def _search(self, start: Setting, seeds: Sequence[int]) -> dict[Setting, list[Run]]:
-        """Move to the best setting so far, until all its neighbours have run."""
-        found: dict[Setting, list[Run]] = {}
-        settings = [start]
-        while settings and len(found) < _MOST_SETTINGS:
-            found |= self._runs("sweep", settings[:1], seeds)
-            settings = measures.untried(found, decays=bool(self._contender.decay))
-        return found
+        def runs_at(setting: Setting) -> list[Run]:
+            return self._runs("sweep", [setting], seeds)[setting]
+
+        return measures.search(start, runs_at, decays=bool(self._contender.decay))
 
     def _runs(
         self, stage: str, settings: Sequence[Setting], seeds: Sequence[int]
